@@ -1,0 +1,194 @@
+"""Record the torch operations of one step.
+
+Every call of ``scan`` records its step afresh, and the record is the key of the compiled kernel.
+The tensors and Python numbers that the step captured are the kernel's arguments, so none of them
+can go stale.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Tensors = dict[str, Tensor]
+Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+
+
+class Unsupported(Exception):
+    """The step cannot be compiled; the message says why."""
+
+
+class Traced(Unsupported):
+    """Something else is watching the step's operations, and must see them all."""
+
+
+class Slot(NamedTuple):
+    """A tensor of the record, or with ``dtype`` a Python number passed at run time."""
+
+    position: int
+    dtype: torch.dtype | None = None
+
+
+class Call(NamedTuple):
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    results: tuple[int, ...]
+
+
+class Signature(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that determines a kernel. Slots count the carry, then the inputs, then the rest."""
+
+    carry: tuple[Signature, ...]
+    inputs: tuple[Signature, ...]
+    captures: tuple[tuple[int, Signature], ...]
+    numbers: int
+    calls: tuple[Call, ...]
+    results: tuple[int, ...]  # the next carry, then the outputs
+    overrides_gradient: bool
+
+
+class Recording(NamedTuple):
+    """A record with this call's values."""
+
+    record: Record
+    examples: list[Tensor]
+    captures: list[Tensor]
+    numbers: list[float]
+    outputs: Tensors
+
+
+# Where an operator takes a number that a 0-d tensor can stand in for.
+_NUMBER_POSITIONS: dict[Any, tuple[int, ...]] = {
+    getattr(torch.ops.aten, name): positions
+    for names, positions in {
+        "add add_ sub sub_ rsub mul mul_ div div_ remainder pow": (0, 1),
+        "lt le gt ge eq ne clamp_min clamp_max fill_ full full_like": (1,),
+        "clamp masked_fill masked_fill_": (1, 2),
+        "new_full lerp": (2,),
+        "scalar_tensor": (0,),
+    }.items()
+    for name in names.split()
+}
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode whose first use does not spend a second importing dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class _Recorder(DispatchMode):
+    def __init__(self, examples: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.tensors = list(examples)  # also keeps their ids from being reused
+        self.slots = {id(x): Slot(i) for i, x in enumerate(examples)}
+        self.captured: list[int] = []
+        self.numbers: list[float] = []
+        self.calls: list[Call] = []
+        self.differentiating = torch.is_grad_enabled()
+        self.overrides_gradient = False
+
+    def add(self, tensor: Tensor) -> int:
+        position = len(self.tensors)
+        self.slots[id(tensor)] = Slot(position)
+        self.tensors.append(tensor)
+        return position
+
+    def encode(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in self.slots:
+                self.captured.append(self.add(value))
+            return self.slots[id(value)]
+        if isinstance(value, list | tuple):
+            return tuple([self.encode(item) for item in value])
+        return value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise Unsupported(f"{func} draws random numbers")
+        if self.differentiating and not torch.is_grad_enabled() and func.namespace != "pyro_sde":
+            self.overrides_gradient = True
+        encoded = [self.encode(arg) for arg in args]
+        keywords = tuple([(k, self.encode(v)) for k, v in kwargs.items()]) if kwargs else ()
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        for position in _NUMBER_POSITIONS.get(func.overloadpacket, ()):
+            if position < len(args) and type(args[position]) in (int, float):
+                encoded[position] = self.lift(func, args, position, result)
+        parts = result if isinstance(result, list | tuple) else (result,)
+        results = tuple([self.add(x) for x in parts if isinstance(x, Tensor)])
+        self.calls.append(Call(func, tuple(encoded), keywords, results))
+        return result
+
+    def lift(self, func: Any, args: Any, position: int, result: Tensor) -> Any:
+        number = args[position]
+        like = args[0] if result.dtype == torch.bool and isinstance(args[0], Tensor) else result
+        # Small whole and half powers compile to products and roots.
+        is_simple_power = (
+            func.overloadpacket is torch.ops.aten.pow
+            and position == 1
+            and abs(number) <= 8
+            and (2 * number) % 1 == 0
+        )
+        if is_simple_power or not like.is_floating_point():
+            return number
+        self.numbers.append(number)
+        return Slot(len(self.numbers) - 1, like.dtype)
+
+
+def signature(tensor: Tensor) -> Signature:
+    return Signature(tuple(tensor.shape), tensor.dtype)
+
+
+def record_step(step: Step, carry: Tensors, inputs: Tensors) -> Recording:
+    """Run ``step`` once on example rows."""
+    examples = [*carry.values(), *inputs.values()]
+    if torch.jit.is_tracing() or any(type(x) is not Tensor for x in examples):
+        raise Traced
+    with _Recorder(examples) as recorder:
+        following, outputs = step(carry, inputs)
+    results = [*(following[name] for name in carry), *outputs.values()]
+    if any(type(x) is not Tensor for x in results):
+        raise Traced
+    for name, x in carry.items():
+        if following[name].shape != x.shape:
+            raise ValueError(
+                f"The step changed the shape of {name!r} from {tuple(x.shape)} to "
+                f"{tuple(following[name].shape)}."
+            )
+        if following[name].dtype != x.dtype:
+            raise Unsupported(f"the step turns {x.dtype} into {following[name].dtype}")
+    slots = tuple(recorder.encode(x).position for x in results)
+    captures = [recorder.tensors[i] for i in recorder.captured]
+    record = Record(
+        carry=tuple(map(signature, carry.values())),
+        inputs=tuple(map(signature, inputs.values())),
+        captures=tuple(zip(recorder.captured, map(signature, captures), strict=True)),
+        numbers=len(recorder.numbers),
+        calls=tuple(recorder.calls),
+        results=slots,
+        overrides_gradient=recorder.overrides_gradient,
+    )
+    return Recording(record, examples, captures, recorder.numbers, outputs)
+
+
+class ExportGuard(TorchFunctionMode):
+    """Refuses values that leave torch: a record would take what comes back for a constant."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_"):
+            raise Unsupported(f"Tensor.{name} takes values out of torch")
+        return func(*args, **(kwargs or {}))
