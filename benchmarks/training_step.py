@@ -1,0 +1,83 @@
+"""Time one whole training step of the same model in pyro-sde, torchsde and JAX.
+
+    python benchmarks/training_step.py [thesis | wide] [--rounds 3]
+
+Each library runs in a fresh process with an empty kernel cache, one at a time and in turn.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from problem import SIZES, Size
+
+OURS = "pyro-sde"
+CASES = (OURS, "torchsde", "diffrax", "jax.lax.scan", "GRUGuide", "GRUGuide, EnKO")
+
+
+def build(case: str, size: Size):
+    if case == "torchsde":
+        import with_torchsde
+
+        return with_torchsde.training_step(size)
+    if case in ("diffrax", "jax.lax.scan"):
+        import with_jax
+
+        solve = with_jax.solve_with_diffrax if case == "diffrax" else with_jax.solve_with_scan
+        return with_jax.training_step(size, solve)
+    import with_pyro_sde
+
+    from pyro_sde.inference import EnKO
+
+    objective = EnKO(max(2, size.particles)) if "EnKO" in case else None
+    return with_pyro_sde.training_step(size, case != OURS, objective)
+
+
+def measure(case: str, size: Size) -> dict[str, float]:
+    step, seconds, losses = build(case, size), [], []
+    while len(seconds) < 8 or sum(seconds[1:]) < 3:
+        start = time.perf_counter()
+        losses.append(step())
+        seconds.append(time.perf_counter() - start)
+    return {"first": seconds[0], "step": statistics.median(seconds[3:]), "loss": losses[0]}
+
+
+def in_new_process(case: str, size: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, __file__, size, "--case", case]
+        environment = os.environ | {"PYRO_SDE_CACHE": cache}
+        return json.loads(subprocess.check_output(command, env=environment))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("size", nargs="?", default="thesis", choices=SIZES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--case", choices=CASES, help="time only this, in this process")
+    options = parser.parse_args()
+    if options.case:
+        print(json.dumps(measure(options.case, SIZES[options.size])))
+        return
+    rounds = [
+        {case: in_new_process(case, options.size) for case in CASES} for _ in range(options.rounds)
+    ]
+    ours = statistics.median(found[OURS]["step"] for found in rounds)
+    print(
+        "| Library | Step, ms (range) | Relative | First step, s | First loss |\n|---|---|---|---|---|"
+    )
+    for case in CASES:
+        first, steps, losses = ([r[case][key] for r in rounds] for key in ("first", "step", "loss"))
+        step = statistics.median(steps)
+        print(
+            f"| {case} | {1e3 * step:.1f} ({1e3 * min(steps):.1f}–{1e3 * max(steps):.1f}) | "
+            f"{step / ours:.2f} | {statistics.median(first):.2f} | {losses[0]:.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

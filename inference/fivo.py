@@ -1,0 +1,95 @@
+"""The filtering variational objective, and the resampling behind it."""
+
+import torch
+from torch import Tensor
+
+from pyro_sde.engine import Tensors, ensemble_max, ensemble_sum, ensemble_take
+from pyro_sde.paths import Path
+from pyro_sde.proposals import Proposal
+
+from .loop import Interaction, Noise, Particles, Weighed, run_particles
+from .objective import Objective, Schedule
+from .renyi import renyi_mean
+
+
+class FIVO(Objective):
+    """The log of a particle filter's estimate of the evidence (Maddison et al. 2017).
+
+    Particles are resampled, systematically, when their effective number falls below half. Where the
+    guide has a potential, the resampling weights are twisted by it. This is a lower bound. Its
+    gradient leaves out the choice of ancestors, and so is biased.
+
+    Args:
+        num_particles: Paths for each series.
+        beta: See ``Objective``.
+    """
+
+    def __init__(self, num_particles: int = 16, beta: float | Schedule = 1.0) -> None:
+        super().__init__(num_particles, beta)
+
+    def __repr__(self) -> str:
+        return f"FIVO(num_particles={self.num_particles})"
+
+    def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
+        resampling = Resampling(path, self.num_particles, beta=beta)
+        particles = run_particles(path, proposal, Noise.draw(path, self.num_particles), resampling)
+        return resampling.log_evidence(particles)[:, 0]
+
+
+class Resampling(Interaction):
+    """Adaptive systematic resampling, in ``filters`` independent filters for each series."""
+
+    def __init__(self, path: Path, size: int, filters: int = 1, beta: float = 1.0) -> None:
+        super().__init__()
+        self.ensemble = self.size = size
+        # Without noise, copies of a particle would never part again.
+        self.beta, self.threshold = beta, size / 2 if path.dynamics.noise_size else 0.0
+        series, steps = path.grid.dt.shape
+        member = torch.arange(size, dtype=path.dtype).repeat(filters)
+        offset = torch.rand(steps, series, filters, dtype=path.dtype)
+        self.carry = {"log_weight": torch.zeros(series, filters * size, dtype=path.dtype)}
+        self.inputs = {
+            "member": member.expand(1, series, -1),
+            "offset": offset.repeat_interleave(size, 2) if filters > 1 else offset,
+        }
+
+    def update(self, carry: Tensors, step: Tensors, weighed: Weighed) -> tuple[Tensors, Tensors]:
+        draw = weighed.draw
+        log_weight = carry["log_weight"] + weighed.log_likelihood + self.beta * draw.log_ratio
+        allowed, twist = step["observed"][:, 0], torch.zeros_like(log_weight)
+        if draw.log_potential is not None:
+            # ψ stands for this observation and all later ones, so it takes the likelihood's place.
+            allowed = allowed & (step["dt"][:, 0] > 0)
+            twist = torch.where(allowed, self.beta * draw.log_potential - weighed.log_likelihood, 0)
+            twist = twist.nan_to_num(0, 0, 0)
+        peak = ensemble_max(log_weight + twist)
+        weight = (log_weight + twist - peak).exp()
+        total = ensemble_sum(weight)
+        share = weight.detach() / total.detach()
+        resample = allowed & (ensemble_sum(share**2) * self.threshold > 1)
+        ancestor = torch.where(resample, self._ancestors(share, step), step["member"])
+        # Taking the normaliser out at each step keeps the carried weights small.
+        normaliser = peak + (total / self.size).log()
+        log_weight = torch.where(resample, -ensemble_take(twist, ancestor), log_weight - normaliser)
+        following = {"z": ensemble_take(draw.state, ancestor), "log_weight": log_weight}
+        return following, {"ancestor": ancestor, "normaliser": normaliser}
+
+    def _ancestors(self, share: Tensor, step: Tensors) -> Tensor:
+        """A running sum and a binary search, each in log₂(size) exchanges."""
+        member, spans = step["member"], [2**i for i in range((self.size - 1).bit_length())]
+        for span in spans:
+            share = share + torch.where(member >= span, ensemble_take(share, member - span), 0)
+        target, below = (member + step["offset"]) / self.size, torch.zeros_like(member)
+        for span in reversed(spans):
+            passed = (below + span < self.size) & (ensemble_take(share, below + span - 1) <= target)
+            below = torch.where(passed, below + span, below)
+        return below
+
+    def log_weights(self, particles: Particles) -> Tensor:
+        """``[series, filter, member]``, at the end."""
+        return particles.last["log_weight"].unflatten(1, (-1, self.size))
+
+    def log_evidence(self, particles: Particles) -> Tensor:
+        """``[series, filter]``."""
+        normalisers = particles.steps["normaliser"][:, :, :: self.size].sum(0)
+        return normalisers + renyi_mean(self.log_weights(particles), 0)

@@ -1,0 +1,122 @@
+"""The base of the ready-made guides."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pyro import poutine
+from pyro.infer.autoguide.initialization import InitMessenger
+from torch import Tensor, nn
+
+from pyro_sde import sites as path_sites
+from pyro_sde.parameters import register
+from pyro_sde.paths import Path
+from pyro_sde.primitives import Defer, announce
+from pyro_sde.proposals import Proposal
+from pyro_sde.series import TimeSeries
+
+from .joint import Program, is_per_series, ordinary_sites
+from .latents import GaussianSites, start_at_median
+from .loop import Noise
+
+
+class Declaring:
+    """A model that only declares its paths, which is how an autoguide should see it."""
+
+    def __init__(self, model: Program) -> None:
+        self.model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with Defer():
+            return self.model(*args, **kwargs)
+
+
+class Guide(nn.Module):
+    """Samples a model's ordinary latent sites, and proposes its paths.
+
+    It is called as the model is, with a ``TimeSeries`` first, and sizes itself on its first call.
+
+    Args:
+        model: The model.
+        sites: Makes the guide for the ordinary sites from the model, as Pyro's autoguide classes
+            do. By default, one full-covariance Gaussian covers the global sites, and one for each
+            series its random effects.
+    """
+
+    def __init__(self, model: Program, sites: Callable[[Program], Program] | None = None) -> None:
+        super().__init__()
+        self._model = (model,)  # in a tuple, so that its parameters do not become the guide's
+        self._autoguide = (sites(Declaring(model)),) if sites else ()
+        self.shared: GaussianSites | None = None
+        self.effects: GaussianSites | None = None
+        self.is_set_up = False
+
+    @property
+    def model(self) -> Program:
+        return self._model[0]
+
+    def set_up(self, path: Path) -> None:
+        """Make what ``propose`` needs for this path."""
+
+    def propose(self, path: Path) -> Proposal:
+        raise NotImplementedError
+
+    def forward(self, data: TimeSeries, *args: Any, **kwargs: Any) -> None:
+        if not self.is_set_up:
+            self._set_up(data, *args, **kwargs)
+        register("guide", self)
+        taken = announce("sde_guide", propose=self.propose).get("taken")
+        with poutine.trace() as tracer:
+            for autoguide in self._autoguide:
+                autoguide(data, *args, **kwargs)
+            for gaussian in (self.shared, self.effects):
+                if gaussian is not None:
+                    gaussian(data)
+        if not taken:
+            self._publish(tracer.trace, data, *args, **kwargs)
+
+    def _set_up(self, data: TimeSeries, *args: Any, **kwargs: Any) -> None:
+        with poutine.block(), Defer(self.set_up), InitMessenger(start_at_median):
+            trace = poutine.trace(self.model).get_trace(data, *args, **kwargs)
+        latent = [site for site in ordinary_sites(trace).values() if not site["is_observed"]]
+        if not self._autoguide:
+            shared = [site for site in latent if not is_per_series(site)]
+            effects = [site for site in latent if is_per_series(site)]
+            self.shared = GaussianSites(shared) if shared else None
+            self.effects = GaussianSites(effects, data.population) if effects else None
+        self.is_set_up = True
+
+    def _publish(self, trace: poutine.Trace, data: TimeSeries, *args: Any, **kwargs: Any) -> None:
+        """For Pyro's own algorithms: draw one path, and give its noise as the sites' values."""
+        found: list[tuple[str, Tensor, Tensor, Path]] = []
+
+        def draw(path: Path) -> None:
+            proposal, noise = self.propose(path), Noise.draw(path, 1)
+            start = path.start(proposal, noise.initial)
+            first, (initial_name, steps_name) = start.state[:, 0], path_sites.site_names(path)
+            if path.initial is not None:
+                found.append(
+                    (
+                        initial_name,
+                        first,
+                        path.initial.log_prob(first) - start.log_ratio[:, 0],
+                        path,
+                    )
+                )
+            if path.dynamics.noise_size:
+                draws = path.solve(start.state, noise.steps, proposal)
+                value = draws["state" if path.is_discrete else "noise"][:, :, 0].transpose(0, 1)
+                prior = path_sites.steps_distribution(path, first).log_prob(value)
+                found.append((steps_name, value, prior - draws["log_ratio"].sum(0)[:, 0], path))
+
+        with poutine.block(), Defer(draw):
+            poutine.replay(self.model, trace)(data, *args, **kwargs)
+        with data.plate():
+            for name, value, log_density, path in found:
+                path_sites.sample(name, path_sites.drawn(value, log_density), path)
+
+
+class PriorGuide(Guide):
+    """Proposes paths from the model itself. With ``FIVO`` this is the bootstrap filter."""
+
+    def propose(self, path: Path) -> Proposal:
+        return Proposal()

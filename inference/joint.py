@@ -1,0 +1,127 @@
+"""Run a guide and then its model, handing each path to the particle loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyro_sde.paths import Path
+from pyro_sde.plate import NAME
+from pyro_sde.primitives import Defer
+from pyro_sde.proposals import Proposal
+
+Program = Callable[..., Any]
+Site = dict[str, Any]
+Result = TypeVar("Result")
+
+
+def ordinary_sites(trace: poutine.Trace) -> dict[str, Site]:
+    """The sample sites that are neither a plate's nor a path's."""
+    return {
+        name: site
+        for name, site in trace.nodes.items()
+        if site["type"] == "sample"
+        and not site_is_subsample(site)
+        and "pyro_sde" not in site["infer"]
+    }
+
+
+def is_per_series(site: Site) -> bool:
+    return any(frame.name == NAME for frame in site["cond_indep_stack"])
+
+
+@dataclass(frozen=True)
+class Joint(Generic[Result]):
+    """One run of a guide and its model, with a result for each path."""
+
+    guide_trace: poutine.Trace
+    model_trace: poutine.Trace
+    paths: list[tuple[Path, Result]]
+
+    def site_terms(self, beta: float = 1.0) -> list[tuple[Site, Tensor]]:
+        """Each ordinary site's term of the bound, scaled and masked, with its batch shape."""
+        terms = []
+        for sign, trace in ((1, self.model_trace), (-1, self.guide_trace)):
+            sites = ordinary_sites(trace)
+            trace.compute_log_prob(lambda name, site, sites=sites: name in sites)
+            for site in sites.values():
+                is_data = site["is_observed"] and trace is self.model_trace
+                terms.append((site, site["log_prob"] * (1 if is_data else sign * beta)))
+        return terms
+
+
+class _Proposals(Messenger):
+    """Collects what a guide offers for the model's paths."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: dict[str, Path] = {}
+        self.propose: Callable[[Path], Proposal] | None = None
+
+    def _pyro_sde_guide(self, msg: dict[str, Any]) -> None:
+        self.propose, msg["kwargs"]["taken"] = msg["kwargs"]["propose"], True
+
+    def add(self, path: Path) -> None:
+        self.written[path.name] = path
+
+    def __call__(self, path: Path) -> Proposal:
+        if path.name in self.written:
+            return Proposal.following(self.written[path.name], path)
+        if self.propose is None:
+            raise ValueError(
+                f"The guide proposes nothing for the path {path.name!r}. Use GRUGuide(model), with "
+                f"any autoguide as its sites=, or call path({path.name!r}, ...) in the guide."
+            )
+        return self.propose(path)
+
+
+def trace_guide(guide: Program, *args: Any, **kwargs: Any) -> tuple[poutine.Trace, _Proposals]:
+    proposals = _Proposals()
+    with proposals, Defer(proposals.add):
+        return poutine.trace(guide).get_trace(*args, **kwargs), proposals
+
+
+def trace_model(
+    model: Program,
+    guide_trace: poutine.Trace,
+    run: Callable[[Path], Result],
+    *args: Any,
+    **kwargs: Any,
+) -> Joint[Result]:
+    paths = []
+    with Defer(lambda path: paths.append((path, run(path)))):
+        model_trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(*args, **kwargs)
+    return Joint(guide_trace, model_trace, paths)
+
+
+def run_joint(
+    model: Program,
+    guide: Program,
+    run: Callable[[Path, Proposal], Result],
+    *args: Any,
+    **kwargs: Any,
+) -> Joint[Result]:
+    guide_trace, proposals = trace_guide(guide, *args, **kwargs)
+    joint = trace_model(
+        model, guide_trace, lambda path: run(path, proposals(path)), *args, **kwargs
+    )
+    guessed = {
+        name
+        for name, site in ordinary_sites(guide_trace).items()
+        if not site["is_observed"] and not site["infer"].get("is_auxiliary")
+    }
+    latent = {
+        name for name, site in ordinary_sites(joint.model_trace).items() if not site["is_observed"]
+    }
+    if unmatched := (guessed ^ latent) | (
+        set(proposals.written) - {path.name for path, _ in joint.paths}
+    ):
+        raise ValueError(
+            f"The guide must sample exactly the model's latent sites, but {sorted(unmatched)} "
+            "appear in only one of them."
+        )
+    return joint

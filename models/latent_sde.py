@@ -1,0 +1,142 @@
+"""A neural SDE in a latent space, seen through a neural decoder."""
+
+from typing import Literal
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+import pyro_sde as sde
+
+_RADIUS = 5.0  # the data lie within a few units of the origin
+_NOISE_FLOOR = 1e-3  # of a channel's spread, so that a constant channel cannot dominate the fit
+
+
+def _network(inputs: int, hidden: int, layers: int, outputs: int) -> nn.Sequential:
+    """Bounded by its tanh units, and zero at first."""
+    sizes = [inputs] + [hidden] * layers
+    body = [m for n in sizes[:-1] for m in (nn.Linear(n, hidden), nn.Tanh())]
+    last = nn.Linear(hidden, outputs)
+    nn.init.zeros_(last.weight)
+    nn.init.zeros_(last.bias)
+    return nn.Sequential(*body, last)
+
+
+class LatentSDE(nn.Module):
+    """``dz = f(z) dt + g(z) dW`` and ``x ~ N(decoder(z), σ)``, with everything learned.
+
+    The first data it sees fix its units of time and of each channel, and start the decoder at their
+    principal components. It then takes and gives values in the user's units. The drift is bounded
+    near the data and pulls back from beyond them, so forecasts cannot run away.
+
+    Args:
+        num_channels: Of the data.
+        latent_dim: The size of the state.
+        hidden_size: The width of the drift and decoder networks.
+        diffusion: Diagonal, and ``"constant"`` or dependent on the ``"state"``; None for an ODE.
+        decoder: ``"linear"``, or ``"neural"`` to add a network to that.
+        steps_per_gap: Solver steps in the data's median gap.
+    """
+
+    mean: Tensor  # [channel]
+    spread: Tensor
+    gap: Tensor  # the median one
+    speed: Tensor  # how far the standardised data move in that time
+
+    def __init__(
+        self,
+        num_channels: int,
+        latent_dim: int,
+        hidden_size: int = 32,
+        diffusion: Literal["constant", "state"] | None = "constant",
+        decoder: Literal["linear", "neural"] = "neural",
+        steps_per_gap: int = 1,
+    ) -> None:
+        super().__init__()
+        if min(num_channels, latent_dim, hidden_size, steps_per_gap) < 1:
+            raise ValueError(
+                "num_channels, latent_dim, hidden_size and steps_per_gap must be at least 1."
+            )
+        if diffusion not in ("constant", "state", None):
+            raise ValueError(f"diffusion must be 'constant', 'state' or None, not {diffusion!r}.")
+        if decoder not in ("linear", "neural"):
+            raise ValueError(f"decoder must be 'linear' or 'neural', not {decoder!r}.")
+        self.num_channels, self.latent_dim, self.hidden_size = num_channels, latent_dim, hidden_size
+        self.diffusion_kind, self.decoder_kind, self.steps_per_gap = (
+            diffusion,
+            decoder,
+            steps_per_gap,
+        )
+        self.is_set_up = False
+
+    def forward(self, data: sde.TimeSeries) -> Tensor:
+        if len(data.channels) != self.num_channels:
+            raise ValueError(
+                f"num_channels is {self.num_channels}, but the data has {len(data.channels)} "
+                f"channels: {data.channels}."
+            )
+        if not self.is_set_up:  # not in __init__, so that the seed of a fit covers it
+            self._set_up(data)
+        sde.register("latent_sde", self)
+        initial = dist.Normal(self.initial_loc, self.initial_log_scale.exp()).to_event(1)
+        process = sde.SDE(self.drift, self.diffusion if self.diffusion_kind else None, initial)
+        with data.plate():
+            # From the first listed time, so that missing values there can be filled in too.
+            z = sde.path("z", process, data, dt=self.gap / self.steps_per_gap, t0=data.times[:, 0])
+            return sde.observe("x", z, self.emission, data)
+
+    def drift(self, t: Tensor, z: Tensor) -> Tensor:
+        """``[..., latent]``, for each of the user's units of time."""
+        outside = z - z.clamp(-_RADIUS, _RADIUS)
+        return (self.speed * self.field(z) - 0.5 * outside) / float(self.gap)
+
+    def diffusion(self, t: Tensor, z: Tensor) -> Tensor:
+        log_scale = self.log_diffusion
+        if self.diffusion_kind == "state":
+            log_scale = log_scale + self.roughness(z)
+        return log_scale.exp() * (self.speed / float(self.gap) ** 0.5)
+
+    def emission(self, t: Tensor, z: Tensor) -> dist.Normal:
+        standard = (
+            self.readout(z) + self.bend(z) if self.decoder_kind == "neural" else self.readout(z)
+        )
+        noise = self.log_noise.exp() + _NOISE_FLOOR
+        return dist.Normal(self.mean + self.spread * standard, self.spread * noise)
+
+    def _set_up(self, data: sde.TimeSeries) -> None:
+        size, hidden, scales = self.latent_dim, self.hidden_size, data.scales
+        self.register_buffer("mean", scales.mean)
+        self.register_buffer("spread", scales.spread)
+        self.register_buffer("gap", torch.tensor(scales.typical_gap, dtype=torch.float64))
+        values = (data.values - self.mean) / self.spread
+        self.register_buffer("speed", self._speed(data, values))
+
+        self.field = _network(size, hidden, 2, size)
+        self.readout = nn.Linear(size, self.num_channels)
+        if self.decoder_kind == "neural":
+            self.bend = _network(size, hidden, 1, self.num_channels)
+        if self.diffusion_kind:
+            self.log_diffusion = nn.Parameter(torch.full((size,), -1.0))
+        if self.diffusion_kind == "state":
+            self.roughness = _network(size, hidden, 1, size)
+        self.log_noise = nn.Parameter(torch.full((self.num_channels,), -1.5))
+        self.initial_loc = nn.Parameter(torch.zeros(size))
+        self.initial_log_scale = nn.Parameter(torch.zeros(size))
+        if not data.is_blank:
+            self._start_at_principal_components(values[data.observed].nan_to_num())
+        self.is_set_up = True
+
+    def _speed(self, data: sde.TimeSeries, values: Tensor) -> Tensor:
+        series, rows = data.observed.nonzero(as_tuple=True)
+        gaps = (data.times[series, rows].diff() / self.gap).clamp(min=1).to(values)
+        changes = (values[series, rows].diff(dim=0) / gaps[:, None])[series.diff() == 0]
+        return changes.square().nanmean().sqrt().nan_to_num(0.3).clamp(0.05, 1)
+
+    @torch.no_grad()
+    def _start_at_principal_components(self, rows: Tensor) -> None:
+        variances, axes = torch.linalg.eigh(rows.T.double() @ rows.double() / len(rows))
+        count = min(self.latent_dim, self.num_channels)
+        loadings = (axes * variances.clamp(min=0).sqrt()).flip(1)[:, :count]
+        self.readout.bias.zero_()
+        self.readout.weight.mul_(0.1)
+        self.readout.weight[:, :count] = loadings

@@ -1,0 +1,202 @@
+"""One step of a process: its law, and a weighted draw from a proposal."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+from torch.distributions.transforms import identity_transform
+
+from .engine import Tensors
+from .inputs import Bound
+from .laws import Law, log_normal_ratio, unvalidated
+from .probe import Probe
+from .processes import SDE, Markov
+from .proposals import Draw, Proposal, apply_tilt, draw_by_density, guide_inputs
+
+if TYPE_CHECKING:
+    from .paths import Path
+
+
+class Dynamics(ABC):
+    """A process whose shapes are known. ``z`` is ``[row, state]`` and ``step`` holds its inputs.
+
+    Attributes:
+        noise_size: Standard normal numbers used by one step.
+        transform: From the space in which steps are Gaussian to the state.
+    """
+
+    noise_size: int
+    transform: Transform = identity_transform
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+
+    @abstractmethod
+    def law(self, z: Tensor, step: Tensors) -> Law:
+        """The model's law of the next state."""
+
+    @abstractmethod
+    def advance(
+        self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
+    ) -> Draw:
+        """Propose the next state from ``step["noise"]``, displaced by ``nudge`` ``[row, state]``."""
+
+    def check_can_guide(self, path: "Path") -> None:
+        model = path.dynamics
+        if type(self) is not type(model) or self.probe.z.shape[1] != path.state_size:
+            raise ValueError(
+                f"The guide's process for {path.name!r} must be of the model's kind "
+                f"({type(path.process).__name__}), with a state of size {path.state_size}."
+            )
+
+
+def _like(value: Any, z: Tensor) -> Tensor:
+    return value.to(z.dtype) if isinstance(value, Tensor) else z.new_full((), value)
+
+
+class Diffusion(Dynamics):
+    """``z' = Φ(z) + G(z) √dt ε``, in which a guide proposes the noise ``ε``."""
+
+    def __init__(self, process: SDE, inputs: Mapping[str, object], probe: Probe) -> None:
+        super().__init__(probe)
+        rows, size = probe.z.shape
+        self.drift = Bound(process.drift, inputs, "drift")
+        drift = self._probe_tensor(self.drift)
+        if drift.shape not in ((rows, size), (size,), ()):
+            raise probe.refuse_shape(self.drift, drift.shape, "[batch, state]")
+        probe.check_rowwise(self.drift, lambda f, z: _like(f, z).expand(z.shape), drift)
+
+        given = process.diffusion
+        constant = 0 if given is None else given
+        self.diffusion = Bound(
+            given if callable(given) else lambda t, z: constant, inputs, "diffusion"
+        )
+        scale = self._probe_tensor(self.diffusion)
+        shape = tuple(torch.as_tensor(scale).shape)
+        self.is_matrix = len(shape) > 1 and shape[:-1] in ((size,), (rows, size))
+        if not self.is_matrix and shape not in ((), (1,), (size,), (rows, 1), (rows, size)):
+            raise probe.refuse_shape(
+                self.diffusion, shape, "[batch, state] or [batch, state, noise]"
+            )
+        is_zero = not isinstance(scale, Tensor) and scale == 0
+        self.noise_size = 0 if is_zero else shape[-1] if self.is_matrix else size
+        probe.check_rowwise(self.diffusion, self._expand, scale)
+
+        if process.method == "rk4" and self.noise_size:
+            raise ValueError(
+                "method='rk4' is only for zero diffusion: with noise it is less accurate than "
+                "Euler–Maruyama. Use method='euler' and a smaller dt."
+            )
+        self.is_rk4 = not self.noise_size and process.method != "euler"
+
+    def _probe_tensor(self, function: Bound) -> Any:
+        result = self.probe(function)
+        if not isinstance(result, Tensor | int | float):
+            raise TypeError(
+                f"{function.what} must give a tensor, not {type(result).__name__}; join coordinates "
+                "with torch.stack([...], -1)."
+            )
+        return result if function.what == "diffusion" else torch.as_tensor(result)
+
+    def _expand(self, scale: Any, z: Tensor) -> Tensor:
+        return _like(scale, z).expand((*z.shape, self.noise_size) if self.is_matrix else z.shape)
+
+    def velocity(self, z: Tensor, step: Tensors) -> Tensor:
+        return _like(self.drift(z, step), z).expand(z.shape)
+
+    def law(self, z: Tensor, step: Tensors, velocity: Tensor | None = None) -> Law:
+        dt, slope = step["dt"], self.velocity(z, step) if velocity is None else velocity
+        if self.is_rk4:
+            middle, end = step | {"t": step["t"] + dt / 2}, step | {"t": step["t"] + dt}
+            second = self.velocity(z + dt / 2 * slope, middle)
+            third = self.velocity(z + dt / 2 * second, middle)
+            slope = (slope + 2 * (second + third) + self.velocity(z + dt * third, end)) / 6
+        if not self.noise_size:
+            return Law(z + slope * dt, None)
+        root_dt = step["root_dt"].unsqueeze(-1) if self.is_matrix else step["root_dt"]
+        return Law(z + slope * dt, self._expand(self.diffusion(z, step), z) * root_dt)
+
+    def advance(
+        self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
+    ) -> Draw:
+        velocity = self.velocity(z, step)
+        law, unreachable, push = self.law(z, step, velocity), None, None
+        if proposal.source is not None:
+            assert isinstance(proposal.source.dynamics, Diffusion)
+            wanted = proposal.source.dynamics.velocity(z, guide_inputs(step))
+            extra = (wanted - velocity) * step["dt"]
+            push = law.noise_for(extra) if self.noise_size else None
+            missed = extra if push is None else extra - law.shift(push)
+            slack = 1e-2 * extra.abs() + 1e-4 * (wanted.abs() + velocity.abs()) * step["dt"]
+            unreachable = (missed.abs() > slack + 1e-6 * extra.abs().amax(-1, True)).any(-1)
+        if not self.noise_size:
+            return Draw(law.mean, torch.zeros_like(z[:, 0]), step["noise"], None, unreachable)
+        if nudge is not None:
+            push = law.noise_for(nudge) if push is None else push + law.noise_for(nudge)
+        base = law if push is None else replace(law, mean=law.mean + law.shift(push))
+        own, log_ratio, log_potential = apply_tilt(proposal.tilt(z, step), base, step["noise"])
+        noise = own
+        if push is not None:
+            # With push = u √dt this is Girsanov's −½ |u|² dt − u · dW.
+            noise = own + push
+            log_ratio = log_ratio + log_normal_ratio(noise, own)
+        return Draw(base.at(own), log_ratio, noise, log_potential, unreachable)
+
+    def check_can_guide(self, path: "Path") -> None:
+        super().check_can_guide(path)
+        model, z = path.dynamics, path.dynamics.probe.z
+        assert isinstance(model, Diffusion)
+        if not self.noise_size:
+            return
+        step = {key: x[-1:].expand(len(z), *x.shape[1:]) for key, x in self.probe.step.items()}
+        with torch.no_grad():
+            mine = self._expand(self.diffusion(z, step), z)
+            theirs = model._expand(model.diffusion(z, model.probe.step), z)
+        if mine.shape != theirs.shape or not torch.allclose(mine, theirs, 1e-4, 0, equal_nan=True):
+            raise ValueError(
+                f"The guide's diffusion for {path.name!r} differs from the model's, which makes "
+                "their paths incomparable. Give the guide the same diffusion, or leave it out."
+            )
+
+
+class Chain(Dynamics):
+    """Discrete time, weighed by the transition's density."""
+
+    def __init__(self, process: Markov, inputs: Mapping[str, object], probe: Probe) -> None:
+        super().__init__(probe)
+        self.transition = Bound(process.transition, inputs, "transition")
+        found = probe(self.transition)
+        if not isinstance(found, Distribution):
+            raise TypeError(
+                f"transition must give a distribution, not {type(found).__name__}; for instance "
+                "dist.Normal(mean, scale)."
+            )
+        shape = found.batch_shape + found.event_shape
+        if shape not in (probe.z.shape, probe.z.shape[1:]):
+            raise probe.refuse_shape(self.transition, shape, "a distribution over [batch, state]")
+        with unvalidated():
+            self.transform, self.noise_size = Law.of(found, probe.z.shape).transform, shape[-1]
+        probe.check_rowwise(self.transition, lambda d, z: Law.of(d, z.shape).at(z.sign()), found)
+
+    def law(self, z: Tensor, step: Tensors) -> Law:
+        return Law.of(self.transition(z, step), z.shape)
+
+    def advance(
+        self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
+    ) -> Draw:
+        prior = base = self.law(z, step)
+        origin = z if nudge is None else self.transform(self.transform.inv(z) + nudge)
+        if proposal.source is not None:
+            base = proposal.source.dynamics.law(origin, guide_inputs(step))
+        elif nudge is not None:
+            base = self.law(origin, step)
+        draw = draw_by_density(prior, base, proposal.tilt(origin, step), step["noise"])
+        moves = step["dt"] > 0
+        return draw._replace(
+            state=torch.where(moves, draw.state, z),
+            log_ratio=torch.where(moves[:, 0], draw.log_ratio, 0),
+        )

@@ -1,0 +1,140 @@
+"""The distribution of some channels given the state, with missing cells left out exactly."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+from torch import distributions as dist
+from torch.distributions import Distribution, constraints, transform_to
+
+from .engine import Tensors
+from .inputs import Bound
+from .laws import cholesky, solve_lower, unvalidated, unwrap
+from .probe import Probe
+from .series import TimeSeries
+
+_LOG_ROOT_TWO_PI = 0.9189385332046727
+
+
+def _columns(channels: Hashable | Sequence[Hashable] | slice | None, data: TimeSeries) -> list[int]:
+    every = list(range(len(data.channels)))
+    if channels is None or isinstance(channels, slice):
+        return every[channels or slice(None)]
+    wanted = [channels] if isinstance(channels, str | int) else list(channels)  # type: ignore[call-overload]
+    known = [name in data.channels or name in every for name in wanted]
+    if not wanted or not all(known):
+        raise ValueError(f"channels={channels!r} must name or number some of {data.channels}.")
+    return [data.channels.index(name) if name in data.channels else int(name) for name in wanted]
+
+
+class Emission:
+    """One ``observe`` site.
+
+    Attributes:
+        values: ``[series, time, channel]``, for this site's channels.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Bound,
+        data: TimeSeries,
+        channels: Hashable | Sequence[Hashable] | slice | None,
+        probe: Probe,
+    ) -> None:
+        self.name, self.function = name, function
+        columns = _columns(channels, data)
+        self.channels = tuple(data.channels[i] for i in columns)
+        self.values = (data.values if channels is None else data.values[..., columns]).to(probe.z)
+        found = probe(function)
+        if not isinstance(found, Distribution):
+            raise TypeError(
+                f"{function.what} must give a distribution, not {type(found).__name__}; for "
+                "instance dist.Normal(z, 0.1)."
+            )
+        found, width = unwrap(found), len(columns)
+        shape = tuple(found.batch_shape + found.event_shape)
+        self.is_joint = bool(found.event_shape)
+        self.is_scalar = width == 1 and shape == (probe.rows,)
+        if not self.is_scalar and shape not in ((probe.rows, width), (width,), ()):
+            wanted = f"a distribution over [batch, channel] with {width} channels (see channels=)"
+            raise probe.refuse_shape(function, shape, wanted)
+        with torch.no_grad(), unvalidated():
+            self.filler = self._filler(found, probe)
+            self._check_values(found, data)
+        probe.check_rowwise(
+            function,
+            lambda d, z: self._log_density(unwrap(d), self.filler.expand(len(z), -1)),
+            found,
+        )
+
+    def _filler(self, found: Distribution, probe: Probe) -> Tensor:
+        """``[channel]``, in the support: a masked NaN would still make the gradient NaN."""
+        shape = (probe.rows,) if self.is_scalar else (probe.rows, len(self.channels))
+        support = found.support
+        if support is None or constraints.is_dependent(support) or support.is_discrete:
+            filler = torch.as_tensor(getattr(support, "lower_bound", 0))
+        else:
+            filler = transform_to(support)(probe.z.new_zeros(shape))
+        return filler.to(probe.z).expand(shape)[0].reshape(-1).clone()
+
+    def _check_values(self, found: Distribution, data: TimeSeries) -> None:
+        support = found.support
+        if support is constraints.real or isinstance(found, dist.MultivariateNormal):
+            return
+        missing = self.values.isnan()
+        if self.is_joint and (missing.any(-1) & ~missing.all(-1)).any():
+            raise ValueError(
+                f"Some rows of {self.name!r} are partly missing, which a {type(found).__name__} "
+                "cannot describe. Mark those rows as wholly missing, or observe channels separately."
+            )
+        if support is None or constraints.is_dependent(support) or self.is_joint:
+            return
+        if any(isinstance(bound, Tensor) for bound in vars(support).values()):
+            # Such bounds may move with the state, so only the kind of number can be checked.
+            support = constraints.nonnegative_integer if support.is_discrete else constraints.real
+        outside = ~support.check(self.values) & ~missing
+        if outside.any():
+            i, j, k = outside.nonzero()[0].tolist()
+            raise ValueError(
+                f"Series {data.ids[i]!r} has {self.values[i, j, k]:g} in channel {self.channels[k]!r} "
+                f"at time {data.times[i, j]:g}, which the {type(found).__name__} of {self.name!r} "
+                "cannot produce. Choose another distribution, or mark the value missing with NaN."
+            )
+
+    def distribution(self, z: Tensor, step: Tensors) -> Distribution:
+        return unwrap(self.function(z, step, at_end=True))
+
+    def as_channels(self, values: Tensor, rows: int) -> Tensor:
+        """A draw or a moment of ``distribution``, as ``[row, channel]``."""
+        values = values.unsqueeze(-1) if self.is_scalar else values
+        return values.expand(rows, len(self.channels))
+
+    def sample(self, z: Tensor, step: Tensors) -> Tensor:
+        with unvalidated():
+            distribution = self.distribution(z, step)
+            shape = (len(z),) if self.is_scalar or self.is_joint else (len(z), len(self.channels))
+            return self.as_channels(distribution.expand(shape).sample(), len(z)).to(z.dtype)
+
+    def log_likelihood(self, distribution: Distribution, values: Tensor) -> Tensor:
+        """``[row]``, for ``values`` ``[row, channel]`` with NaN where missing."""
+        missing = values.isnan()
+        filled = torch.where(missing, self.filler, values)
+        if isinstance(distribution, dist.MultivariateNormal):
+            return _marginal_normal(distribution, filled, missing)
+        missing = missing[:, :1] if self.is_joint else missing
+        return torch.where(missing, 0, self._log_density(distribution, filled)).sum(-1)
+
+    def _log_density(self, distribution: Distribution, values: Tensor) -> Tensor:
+        log_prob = distribution.log_prob(values[:, 0] if self.is_scalar else values)
+        return log_prob.unsqueeze(-1) if self.is_scalar or self.is_joint else log_prob
+
+
+def _marginal_normal(normal: dist.MultivariateNormal, values: Tensor, missing: Tensor) -> Tensor:
+    """Missing coordinates are made independent standard normals at 0, and then not counted."""
+    either = missing.unsqueeze(-1) | missing.unsqueeze(-2)
+    identity = torch.eye(values.shape[-1], dtype=values.dtype)
+    factor = cholesky(torch.where(either, identity, normal.covariance_matrix))
+    white = solve_lower(factor, torch.where(missing, 0, values - normal.loc))
+    terms = 0.5 * white**2 + factor.diagonal(dim1=-2, dim2=-1).log() + _LOG_ROOT_TWO_PI
+    return -torch.where(missing, 0, terms).sum(-1)

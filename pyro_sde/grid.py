@@ -1,0 +1,131 @@
+"""Solver grids. Each series has its own, which lands on every one of its times."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .series import TimeSeries
+
+MAX_STEPS = 50_000_000  # over all series of a batch, padding included
+# In steps. Keeps rounding in the times from adding a step, whatever their unit and origin.
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Steps of each series, all ``[series, step]``.
+
+    A step of length 0 leaves the state alone. Such steps hold an observation at the start or at a
+    repeated time, and pad short series.
+
+    Attributes:
+        times: When each step ends.
+        dt: Its length.
+        row: The row of the data at which it ends, or -1.
+        observed: Whether that row holds an observation.
+    """
+
+    times: Tensor
+    dt: Tensor
+    row: Tensor
+    observed: Tensor
+
+    @cached_property
+    def upcoming(self) -> Tensor:
+        """The first step, from each one on, that ends in an observation; -1 after the last."""
+        return first_from(self.observed)
+
+    @cached_property
+    def wait(self) -> Tensor:
+        """The time from the end of each step to the upcoming observation; 0 after the last."""
+        return (self.times.gather(1, self.upcoming.clamp(min=0)) - self.times).clamp(min=0)
+
+    def spread(self, per_row: Tensor) -> Tensor:
+        """``[series, time, ...]`` on the steps that end at each row, with NaN on the others."""
+        return take(per_row, self.row, torch.nan)
+
+    def collect(self, per_step: Tensor, rows: int) -> Tensor:
+        """The reverse of ``spread``: NaN in the rows that no step ends at."""
+        series, steps = (self.row >= 0).nonzero(as_tuple=True)
+        step = self.row.new_full((len(self.row), rows), -1)
+        step[series, self.row[series, steps]] = steps
+        return take(per_step, step, torch.nan)
+
+
+def first_from(flags: Tensor) -> Tensor:
+    """The first position along axis 1, from each one on, where ``flags`` holds; else -1."""
+    size = flags.shape[1]
+    positions = torch.arange(size).view(size, *[1] * (flags.dim() - 2))
+    found = torch.where(flags, positions, size).flip(1).cummin(1).values.flip(1)
+    return found.masked_fill(found == size, -1)
+
+
+def take(table: Tensor, index: Tensor, missing: float | None = None) -> Tensor:
+    """``table[series, index[series, i]]``, with ``missing`` where the index is -1."""
+    rows = index.clamp(min=0) + torch.arange(len(table))[:, None] * table.shape[1]
+    found = table.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, index.shape)
+    if missing is None:
+        return found
+    return found.masked_fill((index < 0).view(*index.shape, *[1] * (table.dim() - 2)), missing)
+
+
+def _check_size(counts: Tensor, dt: float) -> int:
+    longest = float(counts.max())
+    if longest * len(counts) > MAX_STEPS:
+        raise ValueError(
+            f"dt={dt:g} needs {longest:.3g} solver steps for each of {len(counts)} series, over the "
+            f"limit of {MAX_STEPS:,} in all. Pass a larger dt to path(), or use fewer series at once."
+        )
+    return int(longest)
+
+
+def check_whole_steps(spans: Tensor, dt: float) -> None:
+    off = (spans / dt - (spans / dt).round()).abs() > 10 * TOLERANCE
+    if off.any():
+        raise ValueError(
+            f"A Markov process moves in whole steps of dt={dt:g}, but the times include a span of "
+            f"{spans[off][0]:g}. Pass path() a dt that divides every gap, or use an SDE."
+        )
+
+
+def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool) -> Grid:
+    """Cut each gap of ``data``, from ``starts`` ``[series]`` on, into equal steps of at most ``dt``."""
+    key = (dt, whole_steps, starts.numpy().tobytes())
+    if key in data.grids:
+        return data.grids[key]
+    observed, early = data.observed, data.times < starts[:, None] - TOLERANCE * dt
+    if (observed & early).any():
+        i = int((observed & early).any(1).int().argmax())
+        raise ValueError(
+            f"t0={starts[i]:g} is after the first observation of series {data.ids[i]!r}, at "
+            f"{data.starts[i]:g}. Pass an earlier t0."
+        )
+    ends = data.times.maximum(starts[:, None])
+    gaps = ends.diff(prepend=starts[:, None])
+    if whole_steps:
+        check_whole_steps(gaps, dt)
+    counts = (gaps / dt).round() if whole_steps else (gaps / dt - TOLERANCE).ceil()
+    counts = counts.clamp(min=1) * (data.listed & ~early)
+    steps = torch.arange(max(1, _check_size(counts.sum(1), dt))).expand(len(data), -1).contiguous()
+    totals = counts.long().cumsum(1)
+    row = torch.searchsorted(totals, steps, right=True).clamp(max=ends.shape[1] - 1)
+    to_go = totals.gather(1, row) - 1 - steps
+    lengths = (gaps / counts.clamp(min=1)).gather(1, row) * (to_go >= 0)
+    landing = row.masked_fill(to_go != 0, -1)
+    times = ends.gather(1, row) - to_go * lengths
+    data.grids.clear()  # one is enough, and a changing dt must not pile them up
+    data.grids[key] = Grid(times, lengths, landing, observed.gather(1, row) & (to_go == 0))
+    return data.grids[key]
+
+
+def grid_beyond(starts: Tensor, stops: Tensor, dt: float) -> Grid:
+    """Steps of ``dt`` from ``starts`` that reach ``stops``, both ``[series]``."""
+    counts = ((stops - starts) / dt - TOLERANCE).ceil().clamp(min=0)
+    steps = torch.arange(1, max(1, _check_size(counts, dt)) + 1, dtype=starts.dtype)
+    moving = steps <= counts[:, None]
+    times = starts[:, None] + steps.minimum(counts[:, None]) * dt
+    return Grid(times, moving.to(times) * dt, torch.full(times.shape, -1), torch.zeros_like(moving))

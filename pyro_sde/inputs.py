@@ -1,0 +1,130 @@
+"""How a model's functions get their arguments, at once or later in the particle loop."""
+
+import inspect
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .engine import Tensors
+from .grid import Grid, first_from, take
+from .series import TimeSeries
+
+PREFIX = "input."
+
+
+@dataclass(frozen=True)
+class PerTime:
+    """Marks one of a path's ``inputs`` as changing with time.
+
+    Args:
+        values: ``[series, time]`` or ``[series, time, ...]``, at the times of the data.
+        use: Which value holds between two times: the ``"previous"`` one, as for a covariate, or
+            the ``"next"``, as for an encoder's summary of the data to come.
+    """
+
+    values: Tensor
+    use: Literal["previous", "next"] = "previous"
+
+
+def check_inputs(inputs: Mapping[str, Any], data: TimeSeries) -> dict[str, Tensor | PerTime]:
+    """Give each input a last axis, so that it broadcasts against ``z``."""
+    checked: dict[str, Tensor | PerTime] = {}
+    for name, given in inputs.items():
+        timed = isinstance(given, PerTime)
+        values = torch.as_tensor(given.values if timed else given)
+        leading = tuple(data.times.shape[: 1 + timed])
+        if values.shape[: len(leading)] != leading:
+            raise ValueError(
+                f"inputs[{name!r}] has shape {tuple(values.shape)}, but must start with {leading} "
+                f"({'series, time' if timed else 'series'}). Index per-series values with what "
+                "`with data.plate() as index` gives; a value shared by all series needs no input."
+            )
+        if timed and given.use not in ("previous", "next"):
+            raise ValueError(f"PerTime's use must be 'previous' or 'next', not {given.use!r}.")
+        values = values[..., None] if values.dim() == len(leading) else values
+        checked[name] = PerTime(values, given.use) if timed else values
+    return checked
+
+
+def _on_steps(given: PerTime, data: TimeSeries, grid: Grid, at_end: bool) -> Tensor:
+    if given.use == "next":
+        row = take(grid.row, first_from(grid.row >= 0), -1)
+        row = torch.where(row < 0, data.lengths[:, None] - 1, row)
+    else:
+        passed = torch.searchsorted(data.times, grid.times - grid.dt / 2, right=True) - 1
+        row = passed.minimum(data.lengths[:, None] - 1)
+        row = torch.where(grid.row >= 0, grid.row, row) if at_end else row
+    return take(given.values, row)
+
+
+def for_scan(per_step: Tensor) -> Tensor:
+    """``[series, step, ...]`` as the engine takes it, ``[step, series, 1, ...]``."""
+    return per_step.transpose(0, 1).unsqueeze(2)
+
+
+def step_inputs(
+    inputs: Mapping[str, Tensor | PerTime], data: TimeSeries, grid: Grid, dtype: torch.dtype
+) -> Tensors:
+    """Times and inputs for each step; keys starting with ``end.`` hold at its end."""
+    found = {
+        "t": grid.times - grid.dt,
+        "end.t": grid.times,
+        "dt": grid.dt,
+        "root_dt": grid.dt.sqrt(),
+    }
+    found = {name: x[..., None] for name, x in found.items()}
+    for name, given in inputs.items():
+        if isinstance(given, PerTime):
+            found[PREFIX + name] = _on_steps(given, data, grid, at_end=False)
+            found[f"end.{PREFIX}{name}"] = _on_steps(given, data, grid, at_end=True)
+        else:
+            found[PREFIX + name] = given[:, None]
+    return {
+        name: for_scan(x.to(dtype) if x.is_floating_point() else x) for name, x in found.items()
+    }
+
+
+class Bound:
+    """A user's function of ``(t, z)``, called with those of the path's inputs that it names."""
+
+    def __init__(
+        self, function: Callable[..., Any], inputs: Mapping[str, object], what: str
+    ) -> None:
+        self.function, self.what = _freeze(function, {}), what
+        self.names = list(inputs)
+        if inputs:
+            target = function.forward if isinstance(function, torch.nn.Module) else function
+            parameters = inspect.signature(target).parameters
+            if all(p.kind is not p.VAR_KEYWORD for p in parameters.values()):
+                self.names = [name for name in inputs if name in parameters]
+
+    def __call__(self, z: Tensor, step: Tensors, at_end: bool = False) -> Any:
+        def get(key: str) -> Tensor:
+            return step["end." + key] if at_end and "end." + key in step else step[key]
+
+        return self.function(get("t"), z, **{name: get(PREFIX + name) for name in self.names})
+
+
+def _freeze(function: Any, seen: dict[int, Any]) -> Any:
+    """A closure with its variables as they are now.
+
+    The particle loop runs after the model has moved on, and a function made in a ``for`` loop would
+    by then see only the last value of the loop's variable.
+    """
+    if not isinstance(function, types.FunctionType) or not function.__closure__:
+        return function
+    if id(function) not in seen:
+        cells = tuple(types.CellType() for _ in function.__closure__)
+        frozen = types.FunctionType(
+            function.__code__, function.__globals__, function.__name__, function.__defaults__, cells
+        )
+        frozen.__kwdefaults__, frozen.__dict__ = function.__kwdefaults__, function.__dict__
+        seen[id(function)] = frozen
+        for cell, original in zip(cells, function.__closure__, strict=True):
+            if original != types.CellType():  # unless the variable is not assigned yet
+                cell.cell_contents = _freeze(original.cell_contents, seen)
+    return seen[id(function)]

@@ -1,0 +1,32 @@
+"""Keep networks and Pyro's parameter store in step."""
+
+from collections.abc import Iterator
+
+import pyro
+from torch import Tensor, nn
+
+
+def register(name: str, module: nn.Module) -> None:
+    """As ``pyro.module``, but always with the module's own parameters.
+
+    The store would otherwise hand a second model or guide the tensors of the first.
+    """
+    store = pyro.get_param_store()
+    stored = dict(store.named_parameters())
+    for part, parameter in module.named_parameters(name):
+        if parameter.requires_grad:
+            if stored.get(part, parameter) is not parameter:
+                del store[part]
+            pyro.param(part, parameter)
+
+
+def leaves(output: Tensor) -> Iterator[Tensor]:
+    """The tensors that a backward pass from ``output`` would give a gradient."""
+    seen, pending = set(), [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+            if hasattr(node, "variable"):
+                yield node.variable

@@ -1,0 +1,178 @@
+"""``Path``: all that a model has declared about one latent process."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .arrays import per_series
+from .dynamics import Chain, Diffusion, Dynamics
+from .emission import Emission
+from .engine import Tensors, scan
+from .grid import Grid, grid_through
+from .inputs import check_inputs, step_inputs
+from .laws import Law, unvalidated
+from .plate import SeriesPlate
+from .probe import Probe
+from .processes import SDE, Markov
+from .proposals import Draw, Proposal, draw_by_density
+from .series import TimeSeries
+
+STEPS_PER_GAP = 4
+
+
+def _initial(given: Distribution | Tensor, series: int) -> tuple[Distribution | None, Law]:
+    """The distribution of the first ``[series, state]``, unless that is known, and its law."""
+    if isinstance(given, dist.Delta):
+        given = given.v
+    if isinstance(given, Tensor):
+        if given.dim() > 2 or given.shape[:-1] not in ((), (1,), (series,)):
+            raise ValueError(
+                f"initial has shape {list(given.shape)}; give [state] or [series, state]."
+            )
+        given = given if given.is_floating_point() else given.to(torch.get_default_dtype())
+        return None, Law(torch.atleast_1d(given).expand(series, -1), None)
+    if not given.batch_shape and not given.event_shape:
+        given = dist.Independent(given.expand([1]), 1)
+    if len(given.event_shape) != 1 or given.batch_shape not in ((), (1,), (series,)):
+        raise ValueError(
+            f"initial has batch shape {list(given.batch_shape)} and event shape "
+            f"{list(given.event_shape)}, but needs event shape [state], and no batch shape but "
+            "[series]. Mark the state axis with .to_event(1)."
+        )
+    return given.expand([series]), Law.of(given, torch.Size([series, *given.event_shape]))
+
+
+class Path:
+    """The handle that ``path`` returns, to be passed to ``observe``.
+
+    Attributes:
+        initial: The distribution of the first state, unless that is known.
+        inputs: What each solver step reads, as ``scan`` takes it.
+        scale: What a minibatch's log-density is multiplied by.
+        states: ``[series, time, state]``, once the path has been solved outside an objective.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        process: SDE | Markov,
+        data: TimeSeries,
+        plate: SeriesPlate,
+        dt: float | None,
+        t0: Any,
+        inputs: Mapping[str, Any],
+    ) -> None:
+        if not isinstance(process, SDE | Markov):
+            raise TypeError(f"process must be an SDE or a Markov, not {type(process).__name__}.")
+        self.name, self.process, self.data, self.plate = name, process, data, plate
+        self.is_discrete = isinstance(process, Markov)
+        if dt is None:
+            gaps = data.scales
+            dt = gaps.smallest_gap if self.is_discrete else gaps.typical_gap / STEPS_PER_GAP
+        self.dt = float(dt)
+        if not 0 < self.dt < math.inf:
+            raise ValueError(f"dt must be a positive number, not {dt}.")
+        self.starts = data.starts if t0 is None else per_series(t0, len(data), "t0")
+        self.grid = grid_through(data, self.starts, self.dt, self.is_discrete)
+        assert process.initial is not None
+        with unvalidated():
+            self.initial, self.initial_law = _initial(process.initial, len(data))
+        self.dtype, self.state_size = self.initial_law.mean.dtype, self.initial_law.mean.shape[-1]
+        self.given_inputs = check_inputs(inputs, data)
+        self.inputs = self.inputs_on(self.grid)
+        sizes = {self.state_size, len(data), len(data.channels)}
+        probe = Probe(self.initial_law, self.inputs, plate.lineage, sizes)
+        self.dynamics: Dynamics = (
+            Diffusion(process, inputs, probe)
+            if isinstance(process, SDE)
+            else Chain(process, inputs, probe)
+        )
+        self.emissions: list[Emission] = []
+        self.scale: float | Tensor = 1.0
+        self.states: Tensor | None = None
+
+    def inputs_on(self, grid: Grid) -> Tensors:
+        return step_inputs(self.given_inputs, self.data, grid, self.dtype)
+
+    def draw_noise(self, particles: int, grid: Grid | None = None) -> Tensor:
+        """``[step, series, particle, noise]``; for an ODE, a stand-in that takes no memory."""
+        shape = (*(grid or self.grid).dt.shape[::-1], particles, self.dynamics.noise_size)
+        if not self.dynamics.noise_size:
+            return torch.zeros(1, shape[1], 1, 1, dtype=self.dtype)
+        return torch.randn(shape, dtype=self.dtype)
+
+    def start(self, proposal: Proposal, noise: Tensor) -> Draw:
+        """First states ``[series, particle, state]``, from standard normal noise of that shape."""
+        prior = self.initial_law
+        base = prior if proposal.source is None else proposal.source.initial_law
+        noise = noise.transpose(0, 1)  # particles lead, so that distributions broadcast over them
+        if prior.factor is not None and base.factor is not None:
+            with unvalidated():
+                draw = draw_by_density(prior, base, proposal.initial_tilt(), noise)
+            return Draw(*(None if x is None else x.transpose(0, 1) for x in draw))  # type: ignore[arg-type]
+        if prior.factor is not base.factor or not torch.allclose(prior.mean, base.mean):
+            raise ValueError(
+                f"The guide's initial for {self.name!r} must be a distribution if the model's is "
+                "one, and otherwise the same known value."
+            )
+        noise = noise.transpose(0, 1)
+        return Draw(prior.mean[:, None].expand(noise.shape), torch.zeros_like(noise[..., 0]), noise)
+
+    def solve(
+        self,
+        first: Tensor,
+        noise: Tensor,
+        proposal: Proposal | None = None,
+        grid: Grid | None = None,
+    ) -> Tensors:
+        """Run from ``first`` ``[series, particle, state]`` without looking at any data.
+
+        Returns the fields of each step's ``Draw``, as ``[step, series, particle, ...]``.
+        """
+        proposal = proposal or Proposal()
+
+        def step(carry: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
+            draw = self.dynamics.advance(carry["z"], inputs, proposal)
+            return {"z": draw.state}, {k: x for k, x in draw._asdict().items() if x is not None}
+
+        inputs = self.inputs if grid is None else self.inputs_on(grid)
+        with unvalidated():
+            _, draws = scan(step, {"z": first}, inputs | proposal.inputs | {"noise": noise})
+        self.check_reachable(draws.get("unreachable"))
+        return draws
+
+    def check_reachable(self, unreachable: Tensor | None) -> None:
+        if unreachable is not None and unreachable.any():
+            step, series, _ = unreachable.nonzero()[0].tolist()
+            raise ValueError(
+                f"The guide's drift for {self.name!r} leaves the range of the diffusion, in series "
+                f"{self.data.ids[series]!r} at time {self.grid.times[series, step]:g}: no noise "
+                "could move the state that way. Keep the model's drift in directions without "
+                "noise, for instance as drift + diffusion * u."
+            )
+
+    def _refuse_arithmetic(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "path() returns a handle, not a tensor, because inference needs the emission before the "
+            "path exists. Move this computation into the emission: "
+            "observe(name, z, lambda t, z: ..., data)."
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_arithmetic
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __matmul__ = __rmatmul__ = _refuse_arithmetic
+    __neg__ = __abs__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse_arithmetic
+    __getitem__ = __array__ = __float__ = _refuse_arithmetic
+
+    @classmethod
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        cls._refuse_arithmetic(cls)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(Tensor, name):
+            self._refuse_arithmetic()
+        raise AttributeError(name)

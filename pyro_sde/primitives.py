@@ -1,0 +1,150 @@
+"""``path`` and ``observe``, and the handler by which inference takes a path over."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import apply_stack
+from torch import Tensor
+from torch.distributions import Distribution
+
+from . import sites
+from .emission import Emission
+from .inputs import Bound
+from .paths import Path
+from .plate import NAME
+from .processes import SDE, Markov
+from .series import TimeSeries
+
+
+def announce(kind: str, **details: Any) -> dict[str, Any]:
+    """Send a message up Pyro's stack, and return ``details`` as the handlers have left them."""
+    message = {
+        "type": kind,
+        "name": None,
+        "fn": None,
+        "args": (),
+        "kwargs": details,
+        "value": None,
+        "infer": {},
+        "scale": 1.0,
+        "mask": None,
+        "cond_indep_stack": (),
+        "is_observed": False,
+        "done": True,
+        "stop": False,
+        "continuation": None,
+    }
+    apply_stack(message)
+    frames: Any = message["cond_indep_stack"]
+    if others := [frame.name for frame in frames if frame.name != NAME]:
+        raise NotImplementedError(
+            f"A path cannot lie in the plate {others[0]!r}, only in data.plate(). If that plate is "
+            "an algorithm's, pass it vectorize_particles=False or parallel=False."
+        )
+    return details
+
+
+class Defer(Messenger):
+    """Makes a model only declare its paths. ``run`` gets each one, complete with its emissions."""
+
+    def __init__(self, run: Callable[[Path], object] = lambda path: None) -> None:
+        super().__init__()
+        self.run = run
+
+    def _pyro_sde_path(self, msg: dict[str, Any]) -> None:
+        msg["kwargs"].setdefault("run", self.run)
+
+
+def path(
+    name: str,
+    process: SDE | Markov,
+    data: TimeSeries,
+    *,
+    dt: float | None = None,
+    t0: Any = None,
+    inputs: Mapping[str, Any] | None = None,
+) -> Path:
+    """Declare a latent path for each series. Call it inside ``with data.plate():``.
+
+    Args:
+        name: The site's name.
+        process: What the path follows.
+        data: Gives each series' times.
+        dt: The longest solver step, by default a quarter of the data's median gap. For a
+            ``Markov``, the time between two states, by default the smallest gap.
+        t0: When ``process.initial`` holds: a number, or one for each series. By default, each
+            series' first observation.
+        inputs: Values of shape ``[series, ...]``, or ``PerTime`` ones. The process's and the
+            emissions' functions get those that they name, as keyword arguments aligned with ``z``.
+
+    Returns:
+        A handle for ``observe``.
+    """
+    if not isinstance(data, TimeSeries):
+        raise TypeError(f"data must be a TimeSeries, not {type(data).__name__}.")
+    context = announce("sde_path")
+    if "plate" not in context or context["plate"].subsample_size != len(data):
+        raise ValueError(f"path({name!r}, ...) must be called inside `with data.plate():`.")
+    declared = Path(name, process, data, context["plate"], dt, t0, inputs or {})
+    if "run" in context:
+        declared.scale = _reserve(name, declared)
+        for site in sites.site_names(declared):
+            _reserve(site, declared)
+        declared.plate.deferred.append(lambda: context["run"](declared))
+    else:
+        declared.states = sites.sample_path(declared)
+    return declared
+
+
+def observe(
+    name: str,
+    z: Path,
+    emission: Callable[..., Distribution],
+    data: TimeSeries,
+    *,
+    channels: Hashable | Sequence[Hashable] | slice | None = None,
+) -> Tensor:
+    """Declare how channels of the data arise from a path. Missing cells are left out.
+
+    Args:
+        name: The site's name.
+        z: What ``path`` returned.
+        emission: A function of ``(t, z)`` that gives a distribution over ``[batch, channel]``.
+        data: The data that ``path`` was given.
+        channels: Names or positions of the channels; by default all.
+
+    Returns:
+        The values, ``[series, time, channel]``. On blank data they are simulated.
+    """
+    if not isinstance(z, Path):
+        raise TypeError(f"z must be what path() returned, not {type(z).__name__}.")
+    if announce("sde_path").get("plate") is not z.plate or data is not z.data:
+        raise ValueError(
+            f"observe({name!r}, ...) must be in the same `with data.plate():` block as its path, "
+            "and be given the same data."
+        )
+    if not callable(emission) or isinstance(emission, Distribution):
+        raise TypeError("emission must be a function, such as lambda t, z: dist.Normal(z, 0.1).")
+    function = Bound(emission, z.given_inputs, f"The emission of {name!r}")
+    declared = Emission(name, function, data, channels, z.dynamics.probe)
+    z.emissions.append(declared)
+    if z.states is not None:
+        return sites.sample_emission(z, declared, z.states)
+    if _reserve(name, z) != z.scale:
+        raise NotImplementedError(f"{name!r} is scaled apart from its path; scale the whole plate.")
+    return declared.values
+
+
+def _reserve(name: str, declared: Path) -> Any:
+    """Show handlers a deferred site, so that what they do to it cannot be silently lost."""
+    placeholder = torch.zeros(len(declared.data))
+    changed = sites.record(name, placeholder, declared) is not placeholder
+    message = declared.plate.sites[name]
+    if changed or message["mask"] is not None:
+        raise NotImplementedError(
+            f"The objectives of pyro_sde cannot condition or mask {name!r}. Put observations in the "
+            "TimeSeries, with NaN for those to leave out, and pass a known first state as initial=."
+        )
+    return message["scale"]

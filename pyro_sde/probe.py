@@ -1,0 +1,84 @@
+"""Try a model's functions on a few states, to learn their shapes and catch silent mistakes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .engine import Tensors
+from .inputs import Bound
+from .laws import Law, unvalidated
+from .plate import Lineage
+
+
+def _parameters(value: Any) -> list[Tensor]:
+    """The tensors that define a function's result."""
+    if isinstance(value, Distribution):
+        return [x for part in vars(value).values() for x in _parameters(part)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+class Probe:
+    """States near the initial one, in a batch whose size is that of no other axis."""
+
+    def __init__(self, initial: Law, step: Tensors, lineage: Lineage, sizes: set[int]) -> None:
+        self.rows = next(n for n in (3, 5, 7, 11) if n not in sizes)
+        with torch.no_grad():
+            mean = initial.mean  # [series, state]
+            offsets = torch.arange(self.rows * mean.shape[1]).view(self.rows, 1, -1).to(mean).sin()
+            self.z = initial.transform(mean * (1 + 0.05 * offsets) + 0.01 * offsets.abs())[:, 0]
+            self.step = {
+                k: x[0, 0].expand(self.rows, *x.shape[3:]).clone() for k, x in step.items()
+            }
+        self.lineage = lineage
+        lineage.forget([self.z, *self.step.values()])
+
+    def __call__(self, function: Bound) -> Any:
+        """The function's result, once it is known to be fit for the particle loop."""
+        z = self.z.clone()
+        result = self._evaluate(function, z, self.step)
+        if site := self.lineage.site_of(_parameters(result)):
+            raise ValueError(
+                f"{function.what} captures {site!r}, which has one value for each series and would "
+                f"be mixed up with the state axis. Pass it as path(..., inputs={{{site!r}: ...}}) "
+                "and take it as a keyword argument, or if it is shared, sample it before the plate."
+            )
+        if z._version:
+            raise ValueError(f"{function.what} changes z in place; work on z.clone().")
+        return result
+
+    def check_rowwise(
+        self, function: Bound, summarise: Callable[[Any, Tensor], Tensor], result: Any
+    ) -> None:
+        """Refuse a function whose ``result`` for one state depends on the others, or on chance."""
+        alone = self._evaluate(function, self.z[-1:], {k: x[-1:] for k, x in self.step.items()})
+        with torch.no_grad(), unvalidated():
+            expected = summarise(result, self.z)[-1].nan_to_num()
+            found = summarise(alone, self.z[-1:])[-1].nan_to_num()
+            limit = torch.finfo(found.dtype).eps ** 0.5 * expected.abs().max() + 1e-12
+            if expected.shape != found.shape or ((expected - found).abs() > limit).any():
+                raise ValueError(
+                    f"{function.what} gives another result for a state alone than in a batch. It "
+                    "must not be random, and must index and reduce only the last axis of z, as in "
+                    "z[..., 0] and z.sum(-1, keepdim=True)."
+                )
+
+    def _evaluate(self, function: Bound, z: Tensor, step: Tensors) -> Any:
+        try:
+            with torch.no_grad(), unvalidated():
+                return function(z, step)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(
+                f"{function.what} failed on z of shape [batch, state] = {list(z.shape)} and t of "
+                f"shape [batch, 1]: {error}\nIndex the state as z[..., i], branch with torch.where, "
+                "and pass per-series values through path(..., inputs=)."
+            ) from error
+
+    def refuse_shape(self, function: Bound, shape: tuple[int, ...], wanted: str) -> ValueError:
+        return ValueError(
+            f"{function.what} gave shape {list(shape)} for z of shape [batch, state] = "
+            f"{list(self.z.shape)}, but must give {wanted}. z[..., i:i+1] keeps the last axis; "
+            "per-series values go through path(..., inputs=)."
+        )

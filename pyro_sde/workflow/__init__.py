@@ -1,0 +1,1 @@
+"""Fitting, prediction, ArviZ, plots and the command."""

@@ -1,0 +1,73 @@
+"""Give a fit parameters of its own, apart from Pyro's global store and from the user's networks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyro
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+
+class Parameters(Messenger):
+    """A private parameter store.
+
+    A network that a model function closes over cannot be copied, so its fitted values are kept here
+    and lent to it only inside ``scope``.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.store: dict[str, Any] = {"params": {}, "constraints": {}}
+        self.other_values: dict[Tensor, Tensor] = {}  # inside the scope, the user's; outside, ours
+        self.is_open = False
+
+    def _pyro_post_param(self, msg: dict[str, Any]) -> None:
+        value = msg["value"]
+        leaf = value.unconstrained() if hasattr(value, "unconstrained") else value
+        if leaf.is_leaf and leaf not in self.other_values:
+            self.other_values[leaf] = leaf.detach().clone()
+
+    def trainable(self) -> list[Tensor]:
+        return [leaf for leaf in self.other_values if leaf.requires_grad]
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for leaf, other in self.other_values.items():
+            self.other_values[leaf] = leaf.detach().clone()
+            leaf.copy_(other)
+            leaf.grad = None
+
+    def keep(self, owned: list[Tensor]) -> None:
+        """Leave these at their current values outside the scope too."""
+        for leaf in owned:
+            if leaf in self.other_values:
+                self.other_values[leaf] = leaf.detach().clone()
+
+    def forget(self, passing: list[Tensor]) -> None:
+        for leaf in passing:
+            self.other_values.pop(leaf, None)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        if self.is_open:
+            yield
+            return
+        self.is_open = True
+        self._swap()
+        try:
+            with pyro.get_param_store().scope(self.store), self:
+                yield
+        finally:
+            self._swap()
+            self.is_open = False
+
+
+@contextmanager
+def seeded(seed: int | None) -> Iterator[None]:
+    """With a seed, draw from it and leave torch's global generator as it was."""
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            torch.manual_seed(seed)
+        yield
