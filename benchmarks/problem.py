@@ -7,6 +7,7 @@ with one step for each observation. Every library gets these weights and these d
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -34,7 +35,7 @@ CONTEXT = 8
 
 
 def mlp(*sizes: int) -> nn.Sequential:
-    layers = [m for n, k in zip(sizes, sizes[1:]) for m in (nn.Linear(n, k), nn.Softplus())]  # noqa: B905, RUF007
+    layers = [m for n, k in pairwise(sizes) for m in (nn.Linear(n, k), nn.Softplus())]
     return nn.Sequential(*layers[:-1])
 
 

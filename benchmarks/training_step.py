@@ -68,7 +68,8 @@ def main() -> None:
     ]
     ours = statistics.median(found[OURS]["step"] for found in rounds)
     print(
-        "| Library | Step, ms (range) | Relative | First step, s | First loss |\n|---|---|---|---|---|"
+        "| Library | Step, ms (range) | Relative | First step, s | First loss "
+        "|\n|---|---|---|---|---|"
     )
     for case in CASES:
         first, steps, losses = ([r[case][key] for r in rounds] for key in ("first", "step", "loss"))

@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument(
         "--split", choices=["val", "test"], default="test", help="the walks to score"
     )
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if not (options.folder / "mocap35.npz").is_file():
@@ -77,7 +77,10 @@ def main() -> None:
     data, kept = hide_half(walks, rng)
     report("Baselines", baselines(walks, kept))
     for objective in (RenyiELBO(alpha=0, num_particles=4), EnKO(num_particles=4)):
-        model, start = sde.models.LatentSDE(num_channels=50, latent_dim=16), time.perf_counter()
+        model, start = (
+            sde.models.LatentSDE(num_channels=50, latent_dim=28, decoder="linear"),
+            time.perf_counter(),
+        )
         fit = sde.fit(
             model,
             training,

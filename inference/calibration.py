@@ -38,7 +38,7 @@ def _prior_spread(path: Path) -> tuple[Tensor, Tensor]:
 
 
 def _newton(cost: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
-    """Minimise ``cost`` ``[row]`` in each row of ``point``; give the minima and their curvatures."""
+    """Minimise ``cost`` ``[row]`` in each row of ``point``; also give the inverse Hessians."""
     for _ in range(10):
         with torch.enable_grad():
             x = point.clone().requires_grad_()

@@ -26,8 +26,8 @@ class EnKO(Objective):
 
     Args:
         num_particles: Paths for each series.
-        form: ``"path"`` is ``log mean_i Π_t w``, with the model's density starting at ``z``: a lower
-            bound, whatever the update. ``"stepwise"`` is the paper's equation 1,
+        form: ``"path"`` is ``log mean_i Π_t w``, with the model's density starting at ``z``: a
+            lower bound, whatever the update. ``"stepwise"`` is the paper's equation 1,
             ``Σ_t log mean_i w`` with the density starting at ``u``. That is no bound, and it can
             exceed the log evidence.
         inflation: ``"rtpp"``, ``"rtps"`` or None.

@@ -56,6 +56,7 @@ class Resampling(Interaction):
     def update(self, carry: Tensors, step: Tensors, weighed: Weighed) -> tuple[Tensors, Tensors]:
         draw = weighed.draw
         log_weight = carry["log_weight"] + weighed.log_likelihood + self.beta * draw.log_ratio
+        log_weight = torch.where(log_weight.isnan(), -torch.inf, log_weight)  # a diverged particle
         allowed, twist = step["observed"][:, 0], torch.zeros_like(log_weight)
         if draw.log_potential is not None:
             # ψ stands for this observation and all later ones, so it takes the likelihood's place.

@@ -187,7 +187,7 @@ class _Encoder(nn.Module):
 
 
 class _Potentials(Proposal):
-    """``log ψ = −½ Σ (mix · (target − y))² / variance``, for the state ``y`` at the next observation."""
+    """``log ψ = −½ Σ (mix · (target − y))² / variance``, ``y`` being the next observed state."""
 
     def __init__(self, path: Path, start: Tensors, steps: Tensors) -> None:
         super().__init__(inputs={GUIDE + key: for_scan(x) for key, x in steps.items()})

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
 from pyro.infer.autoguide.initialization import InitMessenger
 from torch import Tensor, nn
 
 from pyro_sde import sites as path_sites
 from pyro_sde.parameters import register
 from pyro_sde.paths import Path
+from pyro_sde.plate import SeriesPlate
 from pyro_sde.primitives import Defer, announce
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
@@ -65,14 +67,17 @@ class Guide(nn.Module):
             self._set_up(data, *args, **kwargs)
         register("guide", self)
         taken = announce("sde_guide", propose=self.propose).get("taken")
+        plate = data.plate()  # Pyro allows one plate of a name, entered many times
         with poutine.trace() as tracer:
             for autoguide in self._autoguide:
+                if isinstance(autoguide, AutoGuide):
+                    autoguide.create_plates = lambda *args, **kwargs: plate
                 autoguide(data, *args, **kwargs)
             for gaussian in (self.shared, self.effects):
                 if gaussian is not None:
-                    gaussian(data)
+                    gaussian(plate)
         if not taken:
-            self._publish(tracer.trace, data, *args, **kwargs)
+            self._publish(tracer.trace, plate, data, *args, **kwargs)
 
     def _set_up(self, data: TimeSeries, *args: Any, **kwargs: Any) -> None:
         with poutine.block(), Defer(self.set_up), InitMessenger(start_at_median):
@@ -85,7 +90,9 @@ class Guide(nn.Module):
             self.effects = GaussianSites(effects, data.population) if effects else None
         self.is_set_up = True
 
-    def _publish(self, trace: poutine.Trace, data: TimeSeries, *args: Any, **kwargs: Any) -> None:
+    def _publish(
+        self, trace: poutine.Trace, plate: SeriesPlate, data: TimeSeries, *args: Any, **kwargs: Any
+    ) -> None:
         """For Pyro's own algorithms: draw one path, and give its noise as the sites' values."""
         found: list[tuple[str, Tensor, Tensor, Path]] = []
 
@@ -110,7 +117,7 @@ class Guide(nn.Module):
 
         with poutine.block(), Defer(draw):
             poutine.replay(self.model, trace)(data, *args, **kwargs)
-        with data.plate():
+        with plate:
             for name, value, log_density, path in found:
                 path_sites.sample(name, path_sites.drawn(value, log_density), path)
 

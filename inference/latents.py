@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
-from pyro_sde.plate import NAME
-from pyro_sde.series import TimeSeries
+from pyro_sde.plate import NAME, SeriesPlate
 from pyro_sde.sites import drawn
 
 from .joint import Site, is_per_series
@@ -63,7 +62,7 @@ class _Coordinates(nn.Module):
         self.register_buffer("spread", spread.minimum(centre.abs().clamp(min=1)))
 
     def sample(self, standard: Tensor, log_density: Tensor) -> None:
-        """Run the site at ``standard`` ``[..., coordinate]``, which has ``log_density`` ``[...]``."""
+        """Run the site at ``standard`` ``[..., coordinate]``, of ``log_density`` ``[...]``."""
         free = self.centre + self.spread * standard.reshape(standard.shape[:-1] + self.centre.shape)
         free = free if self.series_axis is None else free.movedim(0, self.series_axis)
         value = self.transform(free)
@@ -90,27 +89,28 @@ class GaussianSites(nn.Module):
 
     def __init__(self, sites: list[Site], population: int | None = None) -> None:
         super().__init__()
-        self.sites: Any = nn.ModuleList(map(_Coordinates, sites))
-        self.sizes = [site.centre.numel() for site in self.sites]
+        coordinates = [_Coordinates(site) for site in sites]
+        self.sites: Any = nn.ModuleList(coordinates)
+        self.sizes = [site.centre.numel() for site in coordinates]
         self.reset(population)
 
     def reset(self, population: int | None) -> None:
         shape = (*(() if population is None else (population,)), sum(self.sizes))
-        self.loc = nn.Parameter(self.sites[0].centre.new_zeros(shape))
+        self.loc = nn.Parameter(torch.zeros(shape, dtype=next(self.buffers()).dtype))
         self.log_scale = nn.Parameter(torch.full_like(self.loc, math.log(_FIRST_SCALE)))
         self.correlation = nn.Parameter(self.loc.new_zeros(*shape, shape[-1]))
 
-    def forward(self, data: TimeSeries) -> None:
-        parameters = self.loc, self.log_scale, self.correlation
-        with ExitStack() as plate:
+    def forward(self, plate: SeriesPlate) -> None:
+        parameters: list[Tensor] = [self.loc, self.log_scale, self.correlation]
+        with ExitStack() as stack:
             if self.loc.dim() > 1:
-                if data.population != len(self.loc):
+                if plate.size != len(self.loc):
                     raise ValueError(
-                        f"This guide has random effects for {len(self.loc)} series, but the data has "
-                        f"{data.population}. Use data.minibatch(index) for some of the same series."
+                        f"This guide has random effects for {len(self.loc)} series, but the data "
+                        f"has {plate.size}. Use data.minibatch(index) for some of the same series."
                     )
-                parameters = tuple(x[data.indices] for x in parameters)  # type: ignore[assignment]
-                plate.enter_context(data.plate())
+                indices = stack.enter_context(plate)
+                parameters = [x[indices] for x in parameters]
             loc, log_scale, correlation = parameters
             noise = torch.randn_like(loc)
             mixed = noise + (correlation.tril(-1) @ noise[..., None])[..., 0]

@@ -135,8 +135,8 @@ def _check_registered(parameters: list[Tensor], joint: Joint[Tensor]) -> None:
     known = {id(leaf) for x in values for leaf in leaves(x)} if strangers else known
     if shapes := [list(x.shape) for x in strangers if id(x) not in known]:
         raise ValueError(
-            f"A network with parameters of shapes {shapes} is not registered with Pyro, so it would "
-            "never train. Call pyro.module(name, network) in the model, make the model a PyroModule, "
-            "or freeze it with requires_grad_(False). If it is registered, another network holds its "
-            "name: call pyro.clear_param_store()."
+            f"A network with parameters of shapes {shapes} is not registered with Pyro, so it "
+            "would never train. Call pyro.module(name, network) in the model, make the model a "
+            "PyroModule, or freeze it with requires_grad_(False). If it is registered, another "
+            "network holds its name: call pyro.clear_param_store()."
         )

@@ -87,8 +87,10 @@ class LatentSDE(nn.Module):
 
     def drift(self, t: Tensor, z: Tensor) -> Tensor:
         """``[..., latent]``, for each of the user's units of time."""
+        # The decay brings a path that strays from the data back to their mean.
+        learned = self.field(z) - self.logit_decay.sigmoid() * z
         outside = z - z.clamp(-_RADIUS, _RADIUS)
-        return (self.speed * self.field(z) - 0.5 * outside) / float(self.gap)
+        return (self.speed * learned - 0.5 * outside) / float(self.gap)
 
     def diffusion(self, t: Tensor, z: Tensor) -> Tensor:
         log_scale = self.log_diffusion
@@ -112,6 +114,7 @@ class LatentSDE(nn.Module):
         self.register_buffer("speed", self._speed(data, values))
 
         self.field = _network(size, hidden, 2, size)
+        self.logit_decay = nn.Parameter(torch.full((size,), -0.5))
         self.readout = nn.Linear(size, self.num_channels)
         if self.decoder_kind == "neural":
             self.bend = _network(size, hidden, 1, self.num_channels)

@@ -43,7 +43,7 @@ class Dynamics(ABC):
     def advance(
         self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
     ) -> Draw:
-        """Propose the next state from ``step["noise"]``, displaced by ``nudge`` ``[row, state]``."""
+        """Propose a state from ``step["noise"]``, displaced by ``nudge`` ``[row, state]``."""
 
     def check_can_guide(self, path: "Path") -> None:
         model = path.dynamics
@@ -97,13 +97,17 @@ class Diffusion(Dynamics):
         result = self.probe(function)
         if not isinstance(result, Tensor | int | float):
             raise TypeError(
-                f"{function.what} must give a tensor, not {type(result).__name__}; join coordinates "
-                "with torch.stack([...], -1)."
+                f"{function.what} must give a tensor, not {type(result).__name__}; join "
+                "coordinates with torch.stack([...], -1)."
             )
         return result if function.what == "diffusion" else torch.as_tensor(result)
 
     def _expand(self, scale: Any, z: Tensor) -> Tensor:
         return _like(scale, z).expand((*z.shape, self.noise_size) if self.is_matrix else z.shape)
+
+    def _matrix(self, z: Tensor, step: Tensors) -> Tensor:
+        scale = self._expand(self.diffusion(z, step), z)
+        return scale if self.is_matrix else scale.diag_embed()
 
     def velocity(self, z: Tensor, step: Tensors) -> Tensor:
         return _like(self.drift(z, step), z).expand(z.shape)
@@ -154,8 +158,7 @@ class Diffusion(Dynamics):
             return
         step = {key: x[-1:].expand(len(z), *x.shape[1:]) for key, x in self.probe.step.items()}
         with torch.no_grad():
-            mine = self._expand(self.diffusion(z, step), z)
-            theirs = model._expand(model.diffusion(z, model.probe.step), z)
+            mine, theirs = self._matrix(z, step), model._matrix(z, model.probe.step)
         if mine.shape != theirs.shape or not torch.allclose(mine, theirs, 1e-4, 0, equal_nan=True):
             raise ValueError(
                 f"The guide's diffusion for {path.name!r} differs from the model's, which makes "

@@ -86,7 +86,8 @@ class Emission:
         if self.is_joint and (missing.any(-1) & ~missing.all(-1)).any():
             raise ValueError(
                 f"Some rows of {self.name!r} are partly missing, which a {type(found).__name__} "
-                "cannot describe. Mark those rows as wholly missing, or observe channels separately."
+                "cannot describe. Mark those rows as wholly missing, or observe channels "
+                "separately."
             )
         if support is None or constraints.is_dependent(support) or self.is_joint:
             return
@@ -97,9 +98,10 @@ class Emission:
         if outside.any():
             i, j, k = outside.nonzero()[0].tolist()
             raise ValueError(
-                f"Series {data.ids[i]!r} has {self.values[i, j, k]:g} in channel {self.channels[k]!r} "
-                f"at time {data.times[i, j]:g}, which the {type(found).__name__} of {self.name!r} "
-                "cannot produce. Choose another distribution, or mark the value missing with NaN."
+                f"Series {data.ids[i]!r} has {self.values[i, j, k]:g} in channel "
+                f"{self.channels[k]!r} at time {data.times[i, j]:g}, which the "
+                f"{type(found).__name__} of {self.name!r} cannot produce. Choose another "
+                "distribution, or mark the value missing with NaN."
             )
 
     def distribution(self, z: Tensor, step: Tensors) -> Distribution:

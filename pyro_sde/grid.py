@@ -77,8 +77,9 @@ def _check_size(counts: Tensor, dt: float) -> int:
     longest = float(counts.max())
     if longest * len(counts) > MAX_STEPS:
         raise ValueError(
-            f"dt={dt:g} needs {longest:.3g} solver steps for each of {len(counts)} series, over the "
-            f"limit of {MAX_STEPS:,} in all. Pass a larger dt to path(), or use fewer series at once."
+            f"dt={dt:g} needs {longest:.3g} solver steps for each of {len(counts)} series, over "
+            f"the limit of {MAX_STEPS:,} in all. Pass a larger dt to path(), or use fewer series "
+            "at once."
         )
     return int(longest)
 
@@ -93,7 +94,7 @@ def check_whole_steps(spans: Tensor, dt: float) -> None:
 
 
 def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool) -> Grid:
-    """Cut each gap of ``data``, from ``starts`` ``[series]`` on, into equal steps of at most ``dt``."""
+    """Cut each gap from ``starts`` ``[series]`` on into equal steps of at most ``dt``."""
     key = (dt, whole_steps, starts.numpy().tobytes())
     if key in data.grids:
         return data.grids[key]

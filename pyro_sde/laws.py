@@ -90,11 +90,11 @@ class Law:
     def of(cls, distribution: Distribution, shape: torch.Size) -> Law:
         """For a distribution whose draws broadcast to ``shape``, ``[..., state]``."""
         distribution = base = unwrap(distribution)
-        transform = identity_transform
+        transform: Transform = identity_transform
         if isinstance(base, dist.TransformedDistribution) and all(
             part.bijective and part.domain.event_dim == 0 for part in base.transforms
         ):
-            base, transform = unwrap(base.base_dist), ComposeTransform(base.transforms)
+            transform, base = ComposeTransform(base.transforms), unwrap(base.base_dist)
         if isinstance(base, dist.Normal):
             return cls(base.loc.expand(shape), base.scale.expand(shape), transform, distribution)
         if isinstance(distribution, dist.MultivariateNormal):
@@ -160,8 +160,8 @@ def _unconstrain(distribution: Distribution) -> Transform:
         support = support.base_constraint
     if support is None or support.is_discrete or support.event_dim or not distribution.has_rsample:
         raise ValueError(
-            f"A state cannot follow a {type(distribution).__name__}: initial and transition must be "
-            "continuous and reparameterisable, with no constraint that ties coordinates together. "
-            "Keep the state continuous, and put counts or classes in observe()."
+            f"A state cannot follow a {type(distribution).__name__}: initial and transition must "
+            "be continuous and reparameterisable, with no constraint that ties coordinates "
+            "together. Keep the state continuous, and put counts or classes in observe()."
         )
     return biject_to(support)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Independent
 
 from .arrays import per_series
 from .dynamics import Chain, Diffusion, Dynamics
@@ -37,7 +37,7 @@ def _initial(given: Distribution | Tensor, series: int) -> tuple[Distribution | 
         given = given if given.is_floating_point() else given.to(torch.get_default_dtype())
         return None, Law(torch.atleast_1d(given).expand(series, -1), None)
     if not given.batch_shape and not given.event_shape:
-        given = dist.Independent(given.expand([1]), 1)
+        given = Independent(given.expand([1]), 1)
     if len(given.event_shape) != 1 or given.batch_shape not in ((), (1,), (series,)):
         raise ValueError(
             f"initial has batch shape {list(given.batch_shape)} and event shape "
@@ -63,7 +63,7 @@ class Path:
         process: SDE | Markov,
         data: TimeSeries,
         plate: SeriesPlate,
-        dt: float | None,
+        dt: float | Tensor | None,
         t0: Any,
         inputs: Mapping[str, Any],
     ) -> None:
@@ -86,7 +86,8 @@ class Path:
         self.given_inputs = check_inputs(inputs, data)
         self.inputs = self.inputs_on(self.grid)
         sizes = {self.state_size, len(data), len(data.channels)}
-        probe = Probe(self.initial_law, self.inputs, plate.lineage, sizes)
+        rounding = torch.finfo(self.dtype).eps * float(self.grid.times.abs().max())
+        probe = Probe(self.initial_law, self.inputs, plate.lineage, sizes, rounding < 0.1 * self.dt)
         self.dynamics: Dynamics = (
             Diffusion(process, inputs, probe)
             if isinstance(process, SDE)
@@ -158,8 +159,8 @@ class Path:
 
     def _refuse_arithmetic(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
-            "path() returns a handle, not a tensor, because inference needs the emission before the "
-            "path exists. Move this computation into the emission: "
+            "path() returns a handle, not a tensor, because inference needs the emission before "
+            "the path exists. Move this computation into the emission: "
             "observe(name, z, lambda t, z: ..., data)."
         )
 

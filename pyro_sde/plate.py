@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import pyro
 import torch
-from pyro.poutine.plate_messenger import PlateMessenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -37,7 +37,7 @@ class Lineage(TorchFunctionMode):
         return result
 
 
-class SeriesPlate(PlateMessenger):
+class SeriesPlate(pyro.plate):
     """A ``pyro.plate`` that runs its deferred paths when it closes.
 
     By then their emissions are declared, and a ``PyroModule`` still holds this call's samples.
@@ -45,6 +45,11 @@ class SeriesPlate(PlateMessenger):
 
     def __init__(self, population: int, indices: Tensor) -> None:
         super().__init__(NAME, population, subsample=indices, dim=-1)
+        if self._indices is not indices and not torch.equal(self._indices, indices):
+            raise ValueError(
+                "The guide's plate holds other series than the data. Use data.plate() in the "
+                "guide; for an autoguide, pass create_plates=lambda data: data.plate()."
+            )
         self.sites: dict[str, dict[str, Any]] = {}
         self.deferred: list[Callable[[], None]] = []
         self.lineage = Lineage()

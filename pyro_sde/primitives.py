@@ -62,7 +62,7 @@ def path(
     process: SDE | Markov,
     data: TimeSeries,
     *,
-    dt: float | None = None,
+    dt: float | Tensor | None = None,
     t0: Any = None,
     inputs: Mapping[str, Any] | None = None,
 ) -> Path:
@@ -144,7 +144,8 @@ def _reserve(name: str, declared: Path) -> Any:
     message = declared.plate.sites[name]
     if changed or message["mask"] is not None:
         raise NotImplementedError(
-            f"The objectives of pyro_sde cannot condition or mask {name!r}. Put observations in the "
-            "TimeSeries, with NaN for those to leave out, and pass a known first state as initial=."
+            f"The objectives of pyro_sde cannot condition or mask {name!r}. Put observations in "
+            "the TimeSeries, with NaN for those to leave out, and pass a known first state as "
+            "initial=."
         )
     return message["scale"]

@@ -23,7 +23,9 @@ def _parameters(value: Any) -> list[Tensor]:
 class Probe:
     """States near the initial one, in a batch whose size is that of no other axis."""
 
-    def __init__(self, initial: Law, step: Tensors, lineage: Lineage, sizes: set[int]) -> None:
+    def __init__(
+        self, initial: Law, step: Tensors, lineage: Lineage, sizes: set[int], resolves_time: bool
+    ) -> None:
         self.rows = next(n for n in (3, 5, 7, 11) if n not in sizes)
         with torch.no_grad():
             mean = initial.mean  # [series, state]
@@ -32,7 +34,7 @@ class Probe:
             self.step = {
                 k: x[0, 0].expand(self.rows, *x.shape[3:]).clone() for k, x in step.items()
             }
-        self.lineage = lineage
+        self.lineage, self.resolves_time = lineage, resolves_time
         lineage.forget([self.z, *self.step.values()])
 
     def __call__(self, function: Bound) -> Any:
@@ -45,6 +47,15 @@ class Probe:
                 f"be mixed up with the state axis. Pass it as path(..., inputs={{{site!r}: ...}}) "
                 "and take it as a keyword argument, or if it is shared, sample it before the plate."
             )
+        if not self.resolves_time:
+            later = self._evaluate(function, self.z, self.step | {"t": self.step["t"] * 1.37 + 1})
+            pairs = zip(_parameters(result), _parameters(later), strict=True)
+            if not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs):
+                raise ValueError(
+                    f"{function.what} reads t, but in {z.dtype} times as large as these cannot "
+                    "tell one step from the next. Subtract an origin from the times, or use "
+                    "float64."
+                )
         if z._version:
             raise ValueError(f"{function.what} changes z in place; work on z.clone().")
         return result
@@ -72,8 +83,8 @@ class Probe:
         except (RuntimeError, IndexError) as error:
             raise ValueError(
                 f"{function.what} failed on z of shape [batch, state] = {list(z.shape)} and t of "
-                f"shape [batch, 1]: {error}\nIndex the state as z[..., i], branch with torch.where, "
-                "and pass per-series values through path(..., inputs=)."
+                f"shape [batch, 1]: {error}\nIndex the state as z[..., i], branch with "
+                "torch.where, and pass per-series values through path(..., inputs=)."
             ) from error
 
     def refuse_shape(self, function: Bound, shape: tuple[int, ...], wanted: str) -> ValueError:

@@ -78,7 +78,8 @@ class TimeSeries:
             kept, kept_lengths = pad_values(mask, "mask")
             if not torch.equal(kept_lengths, lengths) or kept.shape[-1] not in (1, cells.shape[-1]):
                 raise ValueError(
-                    f"mask has shape {tuple(kept.shape)}; give it that of values, {tuple(cells.shape)}."
+                    f"mask has shape {tuple(kept.shape)}; give it that of values, "
+                    f"{tuple(cells.shape)}."
                 )
             cells = cells.masked_fill(kept == 0, torch.nan)
         self.values = cells.to(torch.get_default_dtype())

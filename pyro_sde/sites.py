@@ -138,7 +138,9 @@ def sample_path(path: Path) -> Tensor:
                 f"Under Pyro's own algorithms, the guide's path {path.name!r} needs the model's "
                 "diffusion, dt and t0. Give it those, or use pyro_sde.inference.RenyiELBO."
             )
-        draws = path.solve(first[:, None], noise, source and Proposal.following(source, path))
+        draws = path.solve(
+            first[:, None], noise, Proposal.following(source, path) if source else None
+        )
         if source:
             weight = dist.Unit(draws["log_ratio"].sum(0)[:, 0])
             sample(f"{path.name}_girsanov", weight, path, obs=weight.sample())

@@ -7,7 +7,7 @@ import io
 from collections.abc import Hashable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -81,7 +81,8 @@ def from_frame(
     times = _numbers(frame.iloc[:, keys[0]], decimal)
     _refuse(frame.iloc[:, keys[0]], ~np.isfinite(times), "is not a finite time. Correct that row.")
     values = np.stack([_numbers(frame.iloc[:, i], decimal) for i in positions], -1)
-    codes, ids = np.zeros(len(frame), int), [0]
+    codes: np.ndarray = np.zeros(len(frame), int)
+    ids: list[Any] = [0]
     if series is not None:
         labels = frame.iloc[:, keys[1]]
         _refuse(labels, labels.isna(), "names no series. Give every row its series.")
@@ -103,8 +104,8 @@ def _split(
         )
         for header in reader:
             if wanted <= set(map(_fold, header)):
-                rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
-                return separator, [name.strip() for name in header], rows
+                rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+                return separator, [name.strip() for name in header], dict(rows)
     raise ValueError(
         f"{path} has no header row with the columns {sorted(wanted)}; it starts with "
         f"{text[:80]!r}. Check time= and series=, and separate columns by , ; | or tabs."
@@ -170,6 +171,10 @@ def read_csv(
         columns=[header[i] for i in named],
         dtype="string",
     )
+    if frame.columns.has_duplicates:
+        raise ValueError(
+            f"{path} has two columns of one name, in {header}. Give them different labels."
+        )
     numeric = frame
     if series is not None:
         position = _find(series, frame.columns, "series")
@@ -177,5 +182,5 @@ def read_csv(
         labels = frame.iloc[:, position]
         # Whole numbers become numbers, unless that would merge labels such as 01 and 1.
         whole = labels.str.fullmatch(r"0|-?[1-9]\d{0,17}").all()
-        frame.isetitem(position, labels.astype(int) if whole else labels.mask(labels == ""))
+        frame[frame.columns[position]] = labels.astype(int) if whole else labels.mask(labels == "")
     return from_frame(frame, time, series, channels, decimal or _decimal_mark(numeric, separator))

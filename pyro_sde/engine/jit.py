@@ -118,7 +118,7 @@ def cache_folder() -> Path:
 
 
 def load_or_compile(key: str, write_source: Callable[[], Source]) -> Kernel:
-    """The kernel for ``key``. The disk only saves time: a bad or unwritable entry is passed over."""
+    """The kernel for ``key``. The disk only saves time, so its faults are passed over."""
     target = host()
     name = hashlib.sha256(_compiler_version() + f"{target} {key}".encode()).hexdigest()
     path = cache_folder() / f"{name}.kernel"

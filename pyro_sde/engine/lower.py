@@ -60,7 +60,7 @@ class _Mirror(DispatchMode):
         view = self.graph.lift(value).expand(tuple(tensor.shape))
         size = tensor.untyped_storage().nbytes() // tensor.element_size()
         if tensor.numel() == size:
-            view = view.permute(sorted(range(tensor.dim()), key=lambda i: -tensor.stride(i)))
+            view = view.permute(sorted(range(tensor.dim()), key=lambda i: -tensor.stride()[i]))
             view = view if view == view.node.whole else view.apply("copy")
         else:
             before = (
@@ -68,7 +68,7 @@ class _Mirror(DispatchMode):
             )
             parts = [
                 (View(before, (size,), (1,)), (1,), 0),
-                (view, tensor.stride(), tensor.storage_offset()),
+                (view, tensor.stride(), int(tensor.storage_offset())),
             ]
             view = self.graph.assemble((size,), parts)
         self.contents[storage] = view.node

@@ -1,4 +1,4 @@
-"""Nodes that are neither elementwise nor reductions: triangular algebra, and ensemble operations."""
+"""Nodes with loops of their own: triangular algebra, and ensemble operations."""
 
 import math
 from collections.abc import Callable

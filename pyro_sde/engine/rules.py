@@ -95,7 +95,7 @@ def _power(x: Operand, exponent: Operand) -> Operand:
     if exponent < 0:
         return 1 / _power(x, -exponent)
     if exponent <= 1:
-        return {0: 1.0, 0.5: x.apply("sqrt"), 1: x}[exponent]
+        return x if exponent == 1 else x.apply("sqrt") if exponent else 1.0
     return x * _power(x, exponent - 1)
 
 

@@ -70,7 +70,8 @@ class Transfer:
             with code.loop(first, code.integer("add", last, 1)) as series:
                 wanted = code.emit(f"insertelement {kind} poison, i64 {series}, i32 0")
                 wanted = code.emit(
-                    f"shufflevector {kind} {wanted}, {kind} poison, <{code.lanes} x i32> zeroinitializer"
+                    f"shufflevector {kind} {wanted}, {kind} poison, <{code.lanes} x i32> "
+                    "zeroinitializer"
                 )
                 mask = code.emit(f"icmp eq {kind} {code.read(entries, kind)}, {wanted}")
                 for vector, cell in self._features(node, vectors, memory, series):

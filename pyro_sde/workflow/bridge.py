@@ -1,4 +1,4 @@
-"""Read solved paths at any times: beyond their grid by solving on, and inside a step by a bridge."""
+"""Read solved paths at any times: past their grid by solving on, inside a step by a bridge."""
 
 from typing import NamedTuple
 
@@ -43,7 +43,8 @@ def _extend(path: Path, solved: Solved, stops: Tensor) -> tuple[Grid, Solved]:
 def _brownian_bridge(fraction: Tensor, step: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Standard bridges, one for each step, at sorted ``fraction``s ``[series, time]`` below 1.
 
-    A bridge is ``(1 − θ) B(θ / (1 − θ))`` for a Brownian motion ``B``. Gives ``[series, time, *shape]``.
+    A bridge is ``(1 − θ) B(θ / (1 − θ))`` for a Brownian motion ``B``. Gives ``[series, time,
+    *shape]``.
     """
     clock = fraction / (1 - fraction)
     opens = step.diff(prepend=step[:, :1] - 1) != 0

@@ -168,7 +168,8 @@ def _collect(run: Callable[[int], Run], series: int, draws: int, particles: int)
                 log_weight += term.sum()
         if not parts and draws * sum(x.numel() for x in values.values()) > MAX_VALUES:
             raise ValueError(
-                f"{draws} draws would hold over {MAX_VALUES:,} numbers. Ask for fewer draws, series or times."
+                f"{draws} draws would hold over {MAX_VALUES:,} numbers. Ask for fewer draws, "
+                "series or times."
             )
         parts.append(
             Draws(values, log_likelihood, log_weight, parts[0].example if parts else joint)

@@ -1,6 +1,6 @@
 """Give a fit parameters of its own, apart from Pyro's global store and from the user's networks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -45,7 +45,7 @@ class Parameters(Messenger):
             if leaf in self.other_values:
                 self.other_values[leaf] = leaf.detach().clone()
 
-    def forget(self, passing: list[Tensor]) -> None:
+    def forget(self, passing: Iterable[Tensor]) -> None:
         for leaf in passing:
             self.other_values.pop(leaf, None)
 

@@ -1,0 +1,157 @@
+"""``TimeSeries`` and the table readers."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pyro_sde as sde
+
+NAN = np.nan
+CLEAN = "id,t,level,flow\na,0,1.5,2\na,0.5,,3\nb,1,-0.25,1000\n"
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(
+        (first.times, first.values, first.lengths),
+        (second.times, second.values, second.lengths),
+        equal_nan=True,
+    )
+
+
+def clean():
+    return sde.TimeSeries([[0, 0.5], [1]], [[[1.5, 2], [NAN, 3]], [[-0.25, 1000]]])
+
+
+def read(tmp_path, text, encoding="utf-8", **options):
+    (tmp_path / "table.csv").write_bytes(text.encode(encoding))
+    return sde.read_csv(tmp_path / "table.csv", time="t", series="id", **options)
+
+
+def test_ragged_series_are_padded():
+    data = clean()
+    assert data.times.tolist() == [[0, 0.5], [1, 1]]
+    assert data.mask.tolist() == [[[True, True], [False, True]], [[True, True], [False, False]]]
+    assert data[1].values.shape == (1, 1, 2)
+    assert data[1].scales is data.scales
+
+
+def test_times_keep_float64_and_the_arguments_are_not_shared():
+    values = np.ones(2)
+    data = sde.TimeSeries([1.7e9, 1.7e9 + 0.001], values)
+    values[0] = 5
+    assert float(data.times.diff()) == pytest.approx(0.001, rel=1e-3)
+    assert data.values.flatten().tolist() == [1, 1]
+
+
+def test_a_masked_array_is_missing_where_masked():
+    data = sde.TimeSeries([0, 1], np.ma.array([1.0, -999.0], mask=[False, True]))
+    assert data.mask.flatten().tolist() == [True, False]
+
+
+@given(st.integers(1, 12), st.integers(1, 14))
+def test_minibatches_cover_each_series_once(series, size):
+    data = sde.TimeSeries([0], torch.arange(float(series)).view(-1, 1, 1))
+    batches = list(data.minibatches(size))
+    assert sorted(i for batch in batches for i in batch.ids) == list(range(series))
+    for batch in batches:
+        assert batch.values.flatten().tolist() == batch.indices.tolist()
+        assert batch.population == series
+
+
+@pytest.mark.parametrize(
+    ("times", "values", "message"),
+    [
+        ([0, 2, 1], [1, 2, 3], "times must be sorted.*Sort"),
+        ([0, NAN, 1], [1, 2, 3], "times must be finite.*Drop"),
+        ([0, 1, np.inf], [1, 2, 3], "times must be finite"),
+        ([0, 1], [1, np.inf], "values must be finite.*NaN"),
+        ([0, 1], [1, 1e300], "values must be finite"),
+        ([[0, 1], []], [[1, 2], []], "series 1 is empty; remove"),
+        ([0, 1], [[1, 2], [NAN, NAN]], "series 1 are all missing. Remove"),
+        ([], [], "values"),
+        ([0, 1, 2], np.ones((3, 3)), r"values must be \[series, time, channel\].*None"),
+        ([0, 1, 2], np.ones((1, 2, 3)), "3 times but 2 rows"),
+        (np.zeros((3, 2)), np.ones((2, 2, 1)), "one row of times for each"),
+        ([[0], [0]], [np.ones((1, 2)), np.ones((1, 3))], "same channels"),
+        ([0, 1], ["a", "b"], "values must be.*numbers"),
+        (np.array(["2020-01-01"], "datetime64[D]"), [1], "times.*dates"),
+    ],
+)
+def test_bad_arrays(times, values, message):
+    with pytest.raises(ValueError, match=message):
+        sde.TimeSeries(times, values)
+
+
+def test_from_frame_takes_rows_in_any_order():
+    frame = pd.DataFrame(
+        {
+            "who": ["a", "b", "a"],
+            "t": [0.5, 1, 0],
+            "level": [None, -0.25, 1.5],
+            "flow": [3, 1000, 2],
+        }
+    )
+    data = sde.TimeSeries.from_frame(frame, time="t", series="who")
+    assert_same(data, clean())
+    assert (data.ids, data.channels) == (("a", "b"), ("level", "flow"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("id,t", " ID ,T"),
+        CLEAN.replace(",,", ",n/a,"),
+        CLEAN.replace("\n", ",\n"),
+        "Wells, 2020\n\n" + CLEAN.replace("\nb", "\n\n,,,\nb") + "\n",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text):
+    assert_same(read(tmp_path, text), clean())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("1.5", "<0.1"), "'level', line 2: '<0.1' is not a plain number"),
+        (CLEAN.replace("1000", '"1,000"'), "'flow', line 4"),
+        ("id;t;x\na;1;1.234\n", "decimals or thousands"),
+        (CLEAN.replace("b,1", "b,"), "'t', line 4.*not a finite time"),
+        (CLEAN.replace("b,1", ",1"), "line 4.*names no series"),
+        (CLEAN.replace("b,1", "b,01/02/2024"), "dates as numbers"),
+        (CLEAN + "b,2,3\n", "line 5: 3 cells"),
+        (CLEAN.replace("id,t,", "id,when,"), "no header row"),
+        (CLEAN.replace("flow", "level"), "different labels"),
+        (CLEAN.replace("flow", ""), "no name"),
+        ("id,t,x\n", "at least one row"),
+    ],
+)
+def test_ambiguous_or_broken_files(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text)
+
+
+def test_other_encodings_must_be_named(tmp_path):
+    text = CLEAN.replace("flow", "débit")
+    with pytest.raises(ValueError, match="encoding="):
+        read(tmp_path, text, "latin-1")
+    data = sde.read_csv(tmp_path / "table.csv", "t", "id", encoding="latin-1")
+    assert data.channels == ("level", "débit")
+
+
+def test_labels_that_look_like_numbers_or_gaps_stay_apart(tmp_path):
+    assert read(tmp_path, "id,t,x\n01,0,1\n1,0,2\nNA,0,3\n").ids == ("01", "1", "NA")
+    assert read(tmp_path, "id,t,x\n2,0,1\n10,0,2\n").ids == (2, 10)
+
+
+def test_real_table(shared_data):
+    data = sde.read_csv(shared_data / "tables" / "pbcseq.csv", "day", "id", ["bili", "chol"])
+    assert (len(data), int(data.lengths.sum())) == (312, 1945)
+    assert data.mask.sum((0, 1)).tolist() == [1945, 1945 - 821]
