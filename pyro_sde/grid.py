@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,12 +29,15 @@ class Grid:
         dt: Its length.
         row: The row of the data at which it ends, or -1.
         observed: Whether that row holds an observation.
+        cache: What others derive from the grid and its data, kept from one training step to the
+            next.
     """
 
     times: Tensor
     dt: Tensor
     row: Tensor
     observed: Tensor
+    cache: dict[Hashable, Any] = field(default_factory=dict)
 
     @cached_property
     def upcoming(self) -> Tensor:
@@ -43,6 +48,12 @@ class Grid:
     def wait(self) -> Tensor:
         """The time from the end of each step to the upcoming observation; 0 after the last."""
         return (self.times.gather(1, self.upcoming.clamp(min=0)) - self.times).clamp(min=0)
+
+    def followed_by(self, more: Grid) -> Grid:
+        names = ("times", "dt", "row", "observed")
+        return Grid(
+            **{x: torch.cat([getattr(self, x), getattr(more, x)], 1) for x in names}, cache={}
+        )
 
     def spread(self, per_row: Tensor) -> Tensor:
         """``[series, time, ...]`` on the steps that end at each row, with NaN on the others."""

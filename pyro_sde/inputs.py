@@ -50,15 +50,15 @@ def check_inputs(inputs: Mapping[str, Any], data: TimeSeries) -> dict[str, Tenso
     return checked
 
 
-def _on_steps(given: PerTime, data: TimeSeries, grid: Grid, at_end: bool) -> Tensor:
-    if given.use == "next":
+def _rows_held(use: str, data: TimeSeries, grid: Grid) -> tuple[Tensor, Tensor]:
+    """``[series, step]``: the row whose value holds during each step, and at its end."""
+    if use == "next":
         row = take(grid.row, first_from(grid.row >= 0), -1)
         row = torch.where(row < 0, data.lengths[:, None] - 1, row)
-    else:
-        passed = torch.searchsorted(data.times, grid.times - grid.dt / 2, right=True) - 1
-        row = passed.minimum(data.lengths[:, None] - 1)
-        row = torch.where(grid.row >= 0, grid.row, row) if at_end else row
-    return take(given.values, row)
+        return row, row
+    passed = torch.searchsorted(data.times, grid.times - grid.dt / 2, right=True) - 1
+    row = passed.minimum(data.lengths[:, None] - 1)
+    return row, torch.where(grid.row >= 0, grid.row, row)
 
 
 def for_scan(per_step: Tensor) -> Tensor:
@@ -70,22 +70,26 @@ def step_inputs(
     inputs: Mapping[str, Tensor | PerTime], data: TimeSeries, grid: Grid, dtype: torch.dtype
 ) -> Tensors:
     """Times and inputs for each step; keys starting with ``end.`` hold at its end."""
-    found = {
-        "t": grid.times - grid.dt,
-        "end.t": grid.times,
-        "dt": grid.dt,
-        "root_dt": grid.dt.sqrt(),
-    }
-    found = {name: x[..., None] for name, x in found.items()}
+
+    def ready(x: Tensor) -> Tensor:
+        return for_scan(x.to(dtype) if x.is_floating_point() else x)
+
+    if dtype not in grid.cache:
+        starts, lengths = grid.times - grid.dt, grid.dt
+        times = {"t": starts, "end.t": grid.times, "dt": lengths, "root_dt": lengths.sqrt()}
+        grid.cache[dtype] = {key: ready(x[..., None]).contiguous() for key, x in times.items()}
+    found = dict(grid.cache[dtype])
     for name, given in inputs.items():
-        if isinstance(given, PerTime):
-            found[PREFIX + name] = _on_steps(given, data, grid, at_end=False)
-            found[f"end.{PREFIX}{name}"] = _on_steps(given, data, grid, at_end=True)
-        else:
-            found[PREFIX + name] = given[:, None]
-    return {
-        name: for_scan(x.to(dtype) if x.is_floating_point() else x) for name, x in found.items()
-    }
+        if not isinstance(given, PerTime):
+            found[PREFIX + name] = ready(given[:, None])
+            continue
+        if given.use not in grid.cache:
+            grid.cache[given.use] = _rows_held(given.use, data, grid)
+        during, at_end = grid.cache[given.use]
+        found[PREFIX + name] = ready(take(given.values, during))
+        if at_end is not during:
+            found[f"end.{PREFIX}{name}"] = ready(take(given.values, at_end))
+    return found
 
 
 class Bound:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import pyro
+import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import apply_stack
@@ -89,9 +91,7 @@ def path(
         raise ValueError(f"path({name!r}, ...) must be called inside `with data.plate():`.")
     declared = Path(name, process, data, context["plate"], dt, t0, inputs or {})
     if "run" in context:
-        declared.scale = _reserve(name, declared)
-        for site in sites.site_names(declared):
-            _reserve(site, declared)
+        declared.scale = _reserve([name, *sites.site_names(declared)], declared)
         declared.plate.deferred.append(lambda: context["run"](declared))
     else:
         declared.states = sites.sample_path(declared)
@@ -132,20 +132,24 @@ def observe(
     z.emissions.append(declared)
     if z.states is not None:
         return sites.sample_emission(z, declared, z.states)
-    if _reserve(name, z) != z.scale:
+    if _reserve([name], z) != z.scale:
         raise NotImplementedError(f"{name!r} is scaled apart from its path; scale the whole plate.")
     return declared.values
 
 
-def _reserve(name: str, declared: Path) -> Any:
-    """Show handlers a deferred site, so that what they do to it cannot be silently lost."""
-    placeholder = torch.zeros(len(declared.data))
-    changed = sites.record(name, placeholder, declared) is not placeholder
-    message = declared.plate.sites[name]
-    if changed or message["mask"] is not None:
-        raise NotImplementedError(
-            f"The objectives of pyro_sde cannot condition or mask {name!r}. Put observations in "
-            "the TimeSeries, with NaN for those to leave out, and pass a known first state as "
-            "initial=."
-        )
-    return message["scale"]
+def _reserve(names: list[str], declared: Path) -> Any:
+    """Show handlers the deferred sites, so that what they do to them cannot be silently lost.
+
+    Returns the scale that they were given.
+    """
+    nothing = dist.Unit(torch.zeros(len(declared.data)), validate_args=False)
+    placeholder = nothing.sample()
+    for name in names:
+        value = pyro.sample(name, nothing, obs=placeholder, infer=sites.marks(declared))
+        if value is not placeholder or declared.plate.sites[name]["mask"] is not None:
+            raise NotImplementedError(
+                f"The objectives of pyro_sde cannot condition or mask {name!r}. Put observations "
+                "in the TimeSeries, with NaN for those to leave out, and pass a known first state "
+                "as initial=."
+            )
+    return declared.plate.sites[names[0]]["scale"]

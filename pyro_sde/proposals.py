@@ -48,7 +48,8 @@ class Proposal:
     @classmethod
     def following(cls, source: "Path", path: "Path") -> "Proposal":
         source.dynamics.check_can_guide(path)
-        return cls(source, {GUIDE + key: x for key, x in source.inputs_on(path.grid).items()})
+        inputs = source.inputs if source.grid is path.grid else source.inputs_on(path.grid)
+        return cls(source, {GUIDE + key: x for key, x in inputs.items()})
 
     def initial_tilt(self) -> Tilt | None:
         return None

@@ -145,13 +145,14 @@ def sample_path(path: Path) -> Tensor:
             weight = dist.Unit(draws["log_ratio"].sum(0)[:, 0])
             sample(f"{path.name}_girsanov", weight, path, obs=weight.sample())
         states = draws["state"][:, :, 0].transpose(0, 1)
-    return record(path.name, path.grid.collect(states, path.data.times.shape[1]), path)
+    states = path.grid.collect(states, path.data.times.shape[1])
+    nothing = dist.Delta(states, event_dim=2, validate_args=False).mask(False)
+    return pyro.sample(path.name, nothing, obs=states, infer=marks(path))
 
 
-def record(name: str, value: Tensor, path: Path) -> Tensor:
-    """A site that adds nothing to the log-density."""
-    nothing = dist.Delta(value, event_dim=value.dim() - 1, validate_args=False).mask(False)
-    return pyro.sample(name, nothing, obs=value, infer={"pyro_sde": path, "_deterministic": True})
+def marks(path: Path) -> dict[str, Any]:
+    """The ``infer`` of a site of ``path`` that adds nothing to the log-density."""
+    return {"pyro_sde": path, "_deterministic": True}
 
 
 def sample_emission(path: Path, emission: Emission, states: Tensor) -> Tensor:

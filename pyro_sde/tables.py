@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+_SUMMARY = r"(grand |sub)?totals?:?|sum|mean|average"
 _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234: a thousand, or just over one?
 
 
@@ -87,6 +88,9 @@ def from_frame(
         labels = frame.iloc[:, keys[1]]
         _refuse(labels, labels.isna(), "names no series. Give every row its series.")
         codes, found = labels.factorize()
+        alone = np.bincount(codes)[codes] == 1
+        is_summary = alone & labels.astype("string").str.casefold().str.fullmatch(_SUMMARY)
+        _refuse(labels, is_summary, "looks like a summary of the rows. Delete it, or rename it.")
         ids = found.tolist()
     rows = np.split(np.lexsort((times, codes)), np.bincount(codes).cumsum()[:-1])
     return TimeSeries(

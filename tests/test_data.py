@@ -126,6 +126,7 @@ def test_files_as_people_save_them(tmp_path, text):
         (CLEAN.replace("b,1", "b,"), "'t', line 4.*not a finite time"),
         (CLEAN.replace("b,1", ",1"), "line 4.*names no series"),
         (CLEAN.replace("b,1", "b,01/02/2024"), "dates as numbers"),
+        (CLEAN + "Total,1.5,1.25,1005\n", "line 5.*summary"),
         (CLEAN + "b,2,3\n", "line 5: 3 cells"),
         (CLEAN.replace("id,t,", "id,when,"), "no header row"),
         (CLEAN.replace("flow", "level"), "different labels"),

@@ -142,11 +142,14 @@ def run_compiled(
     packing = Packing.of(ensemble or 1, jit.host().vector_bits // bits)
 
     def examples(tensors: Tensors, leading: int) -> Tensors:
-        corner = (0,) * leading
-        return {
-            name: x.detach()[corner].expand(packing.chunks, *x.shape[leading:]).clone()
-            for name, x in tensors.items()
-        }
+        """Copies of the first row, so that a step that writes to them harms nothing."""
+        with torch.no_grad():
+            return {
+                name: x.as_strided(
+                    (packing.chunks, *x.shape[leading:]), (0, *x.stride()[leading:])
+                ).clone()
+                for name, x in tensors.items()
+            }
 
     def record() -> Recording:
         rows = examples(carry, 2), examples(inputs, 3)

@@ -163,11 +163,11 @@ def _replay(recording: Recording, sources: list[Tensor]) -> list[Tensor]:
             )
         return [decode(part) for part in item] if isinstance(item, tuple) else item
 
-    for call in record.calls:
-        operator, args = call.operator, decode(call.args)
-        kwargs = {key: decode(value) for key, value in call.kwargs}
+    for operator, encoded, keywords, slots in record.calls:
+        args = decode(encoded)
+        kwargs = {key: decode(value) for key, value in keywords}
         name = operator.overloadpacket.__name__
-        numbers = [i for i, arg in enumerate(call.args) if isinstance(arg, Slot) and arg.dtype]
+        numbers = [i for i, arg in enumerate(encoded) if isinstance(arg, Slot) and arg.dtype]
         if name.startswith("as_strided"):
             raise Unsupported(f"{operator} has no compiled form")
         if numbers and name in _FILLS:
@@ -176,7 +176,7 @@ def _replay(recording: Recording, sources: list[Tensor]) -> list[Tensor]:
         else:
             result = (operator.overloadpacket if numbers else operator)(*args, **kwargs)
         tensors = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        values.update(zip(call.results, tensors, strict=True))
+        values.update(zip(slots, tensors, strict=True))
     return [values[slot] for slot in record.results]
 
 

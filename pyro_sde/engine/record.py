@@ -5,6 +5,7 @@ The tensors and Python numbers that the step captured are the kernel's arguments
 can go stale.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,11 +34,8 @@ class Slot(NamedTuple):
     dtype: torch.dtype | None = None
 
 
-class Call(NamedTuple):
-    operator: Any
-    args: tuple[Any, ...]
-    kwargs: tuple[tuple[str, Any], ...]
-    results: tuple[int, ...]
+# An operator, its arguments and keywords with slots for tensors, and the slots of its results.
+Call = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...], tuple[int, ...]]
 
 
 class Signature(NamedTuple):
@@ -82,6 +80,13 @@ _NUMBER_POSITIONS: dict[Any, tuple[int, ...]] = {
 }
 
 
+@functools.cache
+def _number_positions(operator: Any) -> tuple[int, ...]:
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        raise Unsupported(f"{operator} draws random numbers")
+    return _NUMBER_POSITIONS.get(operator.overloadpacket, ())
+
+
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode whose first use does not spend a second importing dynamo."""
 
@@ -112,24 +117,23 @@ class _Recorder(DispatchMode):
             if id(value) not in self.slots:
                 self.captured.append(self.add(value))
             return self.slots[id(value)]
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return tuple([self.encode(item) for item in value])
         return value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            raise Unsupported(f"{func} draws random numbers")
+        number_positions = _number_positions(func)
         if self.differentiating and not torch.is_grad_enabled() and func.namespace != "pyro_sde":
             self.overrides_gradient = True
         encoded = [self.encode(arg) for arg in args]
         keywords = tuple([(k, self.encode(v)) for k, v in kwargs.items()]) if kwargs else ()
         result = func(*args, **kwargs) if kwargs else func(*args)
-        for position in _NUMBER_POSITIONS.get(func.overloadpacket, ()):
+        for position in number_positions:
             if position < len(args) and type(args[position]) in (int, float):
                 encoded[position] = self.lift(func, args, position, result)
-        parts = result if isinstance(result, list | tuple) else (result,)
+        parts = result if isinstance(result, (list, tuple)) else (result,)
         results = tuple([self.add(x) for x in parts if isinstance(x, Tensor)])
-        self.calls.append(Call(func, tuple(encoded), keywords, results))
+        self.calls.append((func, tuple(encoded), keywords, results))
         return result
 
     def lift(self, func: Any, args: Any, position: int, result: Tensor) -> Any:

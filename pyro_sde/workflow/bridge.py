@@ -27,12 +27,7 @@ def _extend(path: Path, solved: Solved, stops: Tensor) -> tuple[Grid, Solved]:
         return grid, solved
     more = grid_beyond(grid.times[:, -1], stops, path.dt)
     draws = path.solve(solved.states[-1], path.draw_noise(solved.first.shape[1], more), grid=more)
-    joined = Grid(
-        *(
-            torch.cat([getattr(g, f) for g in (grid, more)], 1)
-            for f in ("times", "dt", "row", "observed")
-        )
-    )
+    joined = grid.followed_by(more)
     states, noise = (
         torch.cat([solved.states, draws["state"]]),
         torch.cat([solved.noise, draws["noise"]]),

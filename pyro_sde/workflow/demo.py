@@ -44,10 +44,14 @@ def run(steps: int, seed: int) -> tuple[str, Figure]:
         (training, _), (held_out, complete) = _simulate(_TRAINING), _simulate(_HELD_OUT)
     past, future = held_out.until(_TIMES[_KNOWN - 1]), complete[:, _KNOWN:].numpy()
     last = past.values[torch.arange(len(past)), past.lengths - 1][:, None].numpy()
+
+    def error_of(guess: np.ndarray | float) -> str:
+        return f"{np.sqrt(np.mean((future - guess) ** 2)):14.3f}"
+
     rows = [
         f"{'':18}{'forecast RMSE':>14}{'90% band covers':>17}{'log evidence':>14}{'fit time':>10}",
-        f"{'hold last value':18}{np.sqrt(np.mean((future - last) ** 2)):14.3f}",
-        f"{'training mean':18}{np.sqrt(np.mean((future - float(training.scales.mean)) ** 2)):14.3f}",
+        f"{'hold last value':18}{error_of(last)}",
+        f"{'training mean':18}{error_of(float(training.scales.mean))}",
     ]
     figure = Figure(figsize=(11, 6.5), layout="constrained")
     panels = figure.subplots(_SHOWN, 2, sharex=True, sharey=True, squeeze=False)
@@ -61,11 +65,10 @@ def run(steps: int, seed: int) -> tuple[str, Figure]:
         seconds = time.perf_counter() - start
         forecast = fit.forecast(held_out, _TIMES[_KNOWN:]).x
         low, high = forecast.quantile([0.05, 0.95], "draw").to_numpy()
-        error = np.sqrt(np.mean((future - forecast.mean("draw").to_numpy()) ** 2))
-        covered, evidence = np.mean((low <= future) & (future <= high)), fit.log_evidence(held_out)
-        rows.append(
-            f"{name:18}{error:14.3f}{covered:17.0%}{evidence / len(held_out):14.1f}{seconds:8.0f} s"
-        )
+        error = error_of(forecast.mean("draw").to_numpy())
+        covered = np.mean((low <= future) & (future <= high))
+        evidence = fit.log_evidence(held_out) / len(held_out)
+        rows.append(f"{name:18}{error}{covered:17.0%}{evidence:14.1f}{seconds:8.0f} s")
 
         filled = fit.smooth(past[:_SHOWN], _TIMES[:_KNOWN]).x
         for i, axes in enumerate(column):
@@ -78,5 +81,5 @@ def run(steps: int, seed: int) -> tuple[str, Figure]:
         column[0].legend(fontsize="small", ncols=4, loc="upper center", frameon=False)
     panels[0, 0].set_ylim(-3.5, 4.5)
     figure.supylabel("voltage of three held-out series", fontsize="medium")
-    note = f"\nOn {_HELD_OUT} held-out series; evidence is for each series. The noise alone gives an RMSE of 0.1."
+    note = f"\nMeans over {_HELD_OUT} held-out series. Noise alone gives an RMSE of 0.1."
     return "\n".join([*rows, note]), figure
