@@ -6,14 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_sde.engine import eager
+from pyro_sde.engine import Tensors, eager
 from pyro_sde.grid import grid_beyond
-from pyro_sde.laws import unvalidated
+from pyro_sde.laws import matvec, unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.sites import rows_at
 
 from .latents import robust_location_scale
+from .linearization import expand_likelihood
 from .loop import Noise
 
 _MAX_ROWS = 1000
@@ -24,6 +25,7 @@ class Calibration(NamedTuple):
 
     series: Tensor  # [row]
     times: Tensor  # [row], positions in the data
+    inputs: Tensors  # [row, ...], of the steps that end there
     states: Tensor  # [row, state]
     variance: Tensor  # [state], of a state given one observation
 
@@ -37,20 +39,18 @@ def _prior_spread(path: Path) -> tuple[Tensor, Tensor]:
     return robust_location_scale(path.dynamics.transform.inv(states.flatten(0, 2)))
 
 
-def _newton(cost: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
-    """Minimise ``cost`` ``[row]`` in each row of ``point``; also give the inverse Hessians."""
+def _newton(log_likelihood: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
+    """The mode and covariance of each row of ``point``, under a standard normal prior."""
+
+    def cost(x: Tensor) -> Tensor:
+        return 0.5 * (x**2).sum(-1) - log_likelihood(x)
+
     for _ in range(10):
-        with torch.enable_grad():
-            x = point.clone().requires_grad_()
-            [slope] = torch.autograd.grad(cost(x).sum(), x, create_graph=True)
-            rows = [
-                torch.autograd.grad(part.sum(), x, retain_graph=True)[0]
-                for part in slope.unbind(-1)
-            ]
-        values, vectors = torch.linalg.eigh(torch.stack(rows, -1).nan_to_num(0, 0, 0).double())
-        # The prior alone has curvature 1, so less than that comes from a likelihood's wiggles.
-        covariance = (vectors / values.clamp(min=1)[:, None] @ vectors.mT).to(point.dtype)
-        move = (covariance @ slope.detach().nan_to_num(0, 0, 0)[..., None])[..., 0]
+        slope, curvature = expand_likelihood(log_likelihood, point)
+        covariance = torch.linalg.pinv(curvature + torch.eye(point.shape[1]), hermitian=True).to(
+            point
+        )
+        move = matvec(covariance, point - slope.to(point))
         options = torch.stack([point - share * move for share in (0, 1e-3, 0.03, 0.3, 1)])
         best = torch.stack([cost(option) for option in options]).nan_to_num(torch.inf).argmin(0)
         point = options[best, torch.arange(len(point))]
@@ -69,15 +69,12 @@ def calibrate(path: Path) -> Calibration:
     times = path.grid.row[series, steps]
     inputs = rows_at(path.inputs, series, steps)
 
-    def cost(standard: Tensor) -> Tensor:
-        z = path.dynamics.transform(centre + spread * standard)
-        fits = [
-            e.log_likelihood(e.distribution(z, inputs), e.values[series, times])
-            for e in path.emissions
-        ]
-        return 0.5 * (standard**2).sum(-1) - sum(fits)
+    def fit(standard: Tensor) -> Tensor:
+        return path.log_likelihood(
+            path.dynamics.transform(centre + spread * standard), inputs, series, times
+        )
 
     with unvalidated():
-        standard, covariance = _newton(cost, centre.new_zeros(len(series), path.state_size))
+        standard, covariance = _newton(fit, centre.new_zeros(len(series), path.state_size))
     variance = covariance.diagonal(0, -2, -1).median(0).values * spread**2
-    return Calibration(series, times, centre + spread * standard, variance)
+    return Calibration(series, times, inputs, centre + spread * standard, variance)

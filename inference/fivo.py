@@ -1,11 +1,12 @@
 """The filtering variational objective, and the resampling behind it."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_sde.engine import Tensors, ensemble_max, ensemble_sum, ensemble_take
+from pyro_sde.engine import Tensors, ensemble_max, ensemble_search, ensemble_sum, ensemble_take
 from pyro_sde.paths import Path
-from pyro_sde.proposals import Proposal
+from pyro_sde.proposals import Draw, Proposal
 
 from .loop import Interaction, Noise, Particles, Weighed, run_particles
 from .objective import Objective, Schedule
@@ -39,8 +40,16 @@ class FIVO(Objective):
 class Resampling(Interaction):
     """Adaptive systematic resampling, in ``filters`` independent filters for each series."""
 
-    def __init__(self, path: Path, size: int, filters: int = 1, beta: float = 1.0) -> None:
+    def __init__(
+        self,
+        path: Path,
+        size: int,
+        filters: int = 1,
+        beta: float = 1.0,
+        keeps_weights: bool = False,
+    ) -> None:
         super().__init__()
+        self.keeps_weights = keeps_weights
         self.ensemble = self.size = size
         # Without noise, copies of a particle would never part again.
         self.beta, self.threshold = beta, size / 2 if path.dynamics.noise_size else 0.0
@@ -68,23 +77,37 @@ class Resampling(Interaction):
         total = ensemble_sum(weight)
         share = weight.detach() / total.detach()
         resample = allowed & (ensemble_sum(share**2) * self.threshold > 1)
-        ancestor = torch.where(resample, self._ancestors(share, step), step["member"])
+        target = torch.where(resample, (step["member"] + step["offset"]) / self.size, torch.nan)
+        ancestor = ensemble_search(share, target)
         # Taking the normaliser out at each step keeps the carried weights small.
         normaliser = peak + (total / self.size).log()
+        outputs = {"ancestor": ancestor, "normaliser": normaliser}
+        if self.keeps_weights:
+            outputs |= {"log_weight": log_weight, "effective": 1 / ensemble_sum(share**2)}
         log_weight = torch.where(resample, -ensemble_take(twist, ancestor), log_weight - normaliser)
-        following = {"z": ensemble_take(draw.state, ancestor), "log_weight": log_weight}
-        return following, {"ancestor": ancestor, "normaliser": normaliser}
+        return {"z": ensemble_take(draw.state, ancestor), "log_weight": log_weight}, outputs
 
-    def _ancestors(self, share: Tensor, step: Tensors) -> Tensor:
-        """A running sum and a binary search, each in log₂(size) exchanges."""
-        member, spans = step["member"], [2**i for i in range((self.size - 1).bit_length())]
-        for span in spans:
-            share = share + torch.where(member >= span, ensemble_take(share, member - span), 0)
-        target, below = (member + step["offset"]) / self.size, torch.zeros_like(member)
-        for span in reversed(spans):
-            passed = (below + span < self.size) & (ensemble_take(share, below + span - 1) <= target)
-            below = torch.where(passed, below + span, below)
-        return below
+    def trace_back(self, particles: Particles, chosen: Tensor) -> tuple[Draw, Tensor, Tensor]:
+        """The start, states and noise of each filter's member ``chosen`` ``[series, filter]``."""
+        ancestors = particles.steps["ancestor"].flatten(1).numpy().astype(int)
+        first = np.arange(chosen.numel()) * self.size
+        rows, row = (
+            np.empty((len(ancestors), chosen.numel()), int),
+            first + chosen.flatten().numpy(),
+        )
+        changes = (ancestors != np.arange(ancestors.shape[1]) % self.size).any(1).nonzero()[0]
+        later = len(ancestors)
+        for step in changes[::-1]:
+            rows[step + 1 : later], later = row, step + 1
+            row = first + ancestors[step, row]
+        rows[:later] = row
+        index = torch.from_numpy(rows)[..., None]
+        states, noise = (
+            particles.steps[key].flatten(1, 2).take_along_dim(index, 1).unflatten(1, chosen.shape)
+            for key in ("state", "noise")
+        )
+        start = (x.flatten(0, 1)[row].unflatten(0, chosen.shape) for x in particles.start[:3])
+        return Draw(*start), states, noise
 
     def log_weights(self, particles: Particles) -> Tensor:
         """``[series, filter, member]``, at the end."""

@@ -9,16 +9,15 @@ from torch.distributions.transforms import identity_transform
 
 from pyro_sde.engine import Tensors
 from pyro_sde.grid import first_from, take
-from pyro_sde.inputs import for_scan
 from pyro_sde.laws import Law, matvec
 from pyro_sde.paths import Path
-from pyro_sde.proposals import GUIDE, Proposal, Tilt, Tilted, guide_inputs
+from pyro_sde.proposals import Proposal
 
 from .calibration import calibrate
 from .encoder import BackwardGRU
 from .guide import Guide
 from .joint import Program
-from .potential import tilt
+from .potential import Conditional, PotentialProposal
 
 _FULL_UP_TO = 8  # states; beyond that, a Cholesky factor at each step costs more than it gains
 _FIRST_MEMORY = 4.0  # in typical gaps
@@ -186,38 +185,35 @@ class _Encoder(nn.Module):
         return _Potentials(path, start, steps)
 
 
-class _Potentials(Proposal):
+class _Potentials(PotentialProposal):
     """``log ψ = −½ Σ (mix · (target − y))² / variance``, ``y`` being the next observed state."""
 
     def __init__(self, path: Path, start: Tensors, steps: Tensors) -> None:
-        super().__init__(inputs={GUIDE + key: for_scan(x) for key, x in steps.items()})
-        self.start, self.transform = start, path.dynamics.transform
+        super().__init__(start, steps)
+        self.transform = path.dynamics.transform
 
-    def initial_tilt(self) -> Tilt:
-        return lambda law, noise: _tilt_towards(self.start, law, law.mean, noise)
+    def condition_start(self, potential: Tensors, law: Law) -> Conditional:
+        return _condition(potential, law, law.mean)
 
-    def tilt(self, z: Tensor, step: Tensors) -> Tilt:
-        potential = guide_inputs(step)
-
-        def towards_next_observation(law: Law, noise: Tensor) -> Tilted:
-            ahead = law.mean + (law.mean - self.transform.inv(z)) * potential["drifting_steps"]
-            return _tilt_towards(potential, law, ahead, noise)
-
-        return towards_next_observation
+    def condition_step(self, potential: Tensors, law: Law, z: Tensor) -> Conditional:
+        ahead = law.mean + (law.mean - self.transform.inv(z)) * potential["drifting_steps"]
+        return _condition(potential, law, ahead)
 
 
-def _tilt_towards(potential: Tensors, law: Law, expected: Tensor, noise: Tensor) -> Tilted:
+def _condition(potential: Tensors, law: Law, expected: Tensor) -> Conditional:
     assert law.factor is not None
     residual, effect, variance = potential["target"] - expected, law.factor, potential["variance"]
     if "mix" in potential:
         mix = potential["mix"]
         residual = matvec(mix, residual)
         effect = mix @ effect if law.is_matrix else mix * effect.unsqueeze(-2)
-    is_matrix, weight = effect.dim() > residual.dim(), potential["present"]
+    is_matrix, weight = law.is_matrix or "mix" in potential, potential["present"]
     if "noisy_steps" in potential:  # the noise of the steps still to come blurs ψ
         variance = (
             variance + ((effect**2).sum(-1) if is_matrix else effect**2) * potential["noisy_steps"]
         )
     weight = weight * variance.rsqrt()
     reach = weight * potential["kept"] if "kept" in potential else weight
-    return tilt(weight * residual, effect * (reach.unsqueeze(-1) if is_matrix else reach), noise)
+    return Conditional.of_residual(
+        weight * residual, effect * (reach.unsqueeze(-1) if is_matrix else reach)
+    )

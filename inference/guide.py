@@ -32,6 +32,14 @@ class Declaring:
             return self.model(*args, **kwargs)
 
 
+def prototype(
+    model: Program, visit: Callable[[Path], object], *args: Any, **kwargs: Any
+) -> poutine.Trace:
+    """Run a model with its latent sites at their prior medians, showing each path to ``visit``."""
+    with Defer(visit), InitMessenger(start_at_median):
+        return poutine.trace(model).get_trace(*args, **kwargs)
+
+
 class Guide(nn.Module):
     """Samples a model's ordinary latent sites, and proposes its paths.
 
@@ -42,19 +50,27 @@ class Guide(nn.Module):
         sites: Makes the guide for the ordinary sites from the model, as Pyro's autoguide classes
             do. By default, one full-covariance Gaussian covers the global sites, and one for each
             series its random effects.
+
+    Attributes:
+        detaches_density: Whether those Gaussians' gradients leave out the score term. That has mean
+            zero, and is all of their noise once they are exact (Roeder et al. 2017).
     """
 
     def __init__(self, model: Program, sites: Callable[[Program], Program] | None = None) -> None:
         super().__init__()
         self._model = (model,)  # in a tuple, so that its parameters do not become the guide's
-        self._autoguide = (sites(Declaring(model)),) if sites else ()
+        self._autoguide = (sites(Declaring(model)) if sites else None,)
         self.shared: GaussianSites | None = None
         self.effects: GaussianSites | None = None
-        self.is_set_up = False
+        self.is_set_up = self.detaches_density = False
 
     @property
     def model(self) -> Program:
         return self._model[0]
+
+    @property
+    def autoguide(self) -> Program | None:
+        return self._autoguide[0]
 
     def set_up(self, path: Path) -> None:
         """Make what ``propose`` needs for this path."""
@@ -69,25 +85,29 @@ class Guide(nn.Module):
         taken = announce("sde_guide", propose=self.propose).get("taken")
         plate = data.plate()  # Pyro allows one plate of a name, entered many times
         with poutine.trace() as tracer:
-            for autoguide in self._autoguide:
-                if isinstance(autoguide, AutoGuide):
-                    autoguide.create_plates = lambda *args, **kwargs: plate
-                autoguide(data, *args, **kwargs)
-            for gaussian in (self.shared, self.effects):
-                if gaussian is not None:
-                    gaussian(plate)
+            if self.autoguide and (self.shared is None or self.shared.pinned is None):
+                if isinstance(self.autoguide, AutoGuide):
+                    self.autoguide.create_plates = lambda *args, **kwargs: plate
+                self.autoguide(data, *args, **kwargs)
+            else:
+                noise = None if self.shared is None else self.shared(plate, self.detaches_density)
+                if self.effects is not None:
+                    self.effects(plate, self.detaches_density, noise)
         if not taken:
             self._publish(tracer.trace, plate, data, *args, **kwargs)
 
     def _set_up(self, data: TimeSeries, *args: Any, **kwargs: Any) -> None:
-        with poutine.block(), Defer(self.set_up), InitMessenger(start_at_median):
-            trace = poutine.trace(self.model).get_trace(data, *args, **kwargs)
+        with poutine.block():
+            trace = prototype(self.model, self.set_up, data, *args, **kwargs)
         latent = [site for site in ordinary_sites(trace).values() if not site["is_observed"]]
-        if not self._autoguide:
-            shared = [site for site in latent if not is_per_series(site)]
-            effects = [site for site in latent if is_per_series(site)]
-            self.shared = GaussianSites(shared) if shared else None
-            self.effects = GaussianSites(effects, data.population) if effects else None
+        shared = [site for site in latent if not is_per_series(site)]
+        effects = [site for site in latent if is_per_series(site)]
+        # Beside an autoguide, `shared` only lends its coordinates to importance sampling and MCMC.
+        if shared and not (self.autoguide and effects):
+            self.shared = GaussianSites(shared).requires_grad_(not self.autoguide)
+        if effects and not self.autoguide:
+            given = sum(self.shared.sizes) if self.shared else 0
+            self.effects = GaussianSites(effects, data.population, given)
         self.is_set_up = True
 
     def _publish(

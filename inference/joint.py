@@ -9,6 +9,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_sde.parameters import behind
 from pyro_sde.paths import Path
 from pyro_sde.plate import NAME
 from pyro_sde.primitives import Defer
@@ -41,6 +42,14 @@ class Joint(Generic[Result]):
     guide_trace: poutine.Trace
     model_trace: poutine.Trace
     paths: list[tuple[Path, Result]]
+
+    def parameters(self) -> list[Tensor]:
+        """The unconstrained tensors behind every ``pyro.param`` that either program read."""
+        sites = [*self.model_trace.nodes.values(), *self.guide_trace.nodes.values()]
+        found = {
+            id(x): x for site in sites if site["type"] == "param" for x in behind(site["value"])
+        }
+        return list(found.values())
 
     def site_terms(self, beta: float = 1.0) -> list[tuple[Site, Tensor]]:
         """Each ordinary site's term of the bound, scaled and masked, with its batch shape."""

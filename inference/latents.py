@@ -1,7 +1,8 @@
 """The default guide for a model's ordinary latent sites."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyro
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
+from pyro_sde.laws import matvec, solve_lower
 from pyro_sde.plate import NAME, SeriesPlate
 from pyro_sde.sites import drawn
 
@@ -61,9 +63,15 @@ class _Coordinates(nn.Module):
         # A vague prior says nothing of how far the optimiser should step.
         self.register_buffer("spread", spread.minimum(centre.abs().clamp(min=1)))
 
+    def free(self, standard: Tensor) -> Tensor:
+        return self.centre + self.spread * standard.reshape(standard.shape[:-1] + self.centre.shape)
+
+    def standardise(self, value: Tensor) -> Tensor:
+        return ((self.transform.inv(value) - self.centre) / self.spread).flatten()
+
     def sample(self, standard: Tensor, log_density: Tensor) -> None:
         """Run the site at ``standard`` ``[..., coordinate]``, of ``log_density`` ``[...]``."""
-        free = self.centre + self.spread * standard.reshape(standard.shape[:-1] + self.centre.shape)
+        free = self.free(standard)
         free = free if self.series_axis is None else free.movedim(0, self.series_axis)
         value = self.transform(free)
         batch_shape = value.shape[: value.dim() - self.event_dim]
@@ -80,43 +88,94 @@ class _Coordinates(nn.Module):
 
 
 class GaussianSites(nn.Module):
-    """A full-covariance Gaussian over some sites, in unconstrained space.
+    """A full-covariance Gaussian over some sites, in standardised, unconstrained coordinates.
 
     Args:
         sites: Either global sites, or sites in the plate over series.
         population: For the latter, how many series there are. Each gets a Gaussian of its own.
+        given: And how many global coordinates there are, on which its mean depends linearly.
+
+    Attributes:
+        pinned: A point to give in place of a draw, with log-density 0.
+        widening: What the spread is multiplied by, for importance sampling.
+        latest: The last point given.
     """
 
-    def __init__(self, sites: list[Site], population: int | None = None) -> None:
+    def __init__(self, sites: list[Site], population: int | None = None, given: int = 0) -> None:
         super().__init__()
         coordinates = [_Coordinates(site) for site in sites]
         self.sites: Any = nn.ModuleList(coordinates)
-        self.sizes = [site.centre.numel() for site in coordinates]
+        self.sizes, self.given = [site.centre.numel() for site in coordinates], given
+        self.pinned: Tensor | None = None
+        self.widening, self.latest = 1.0, torch.empty(0)
         self.reset(population)
 
     def reset(self, population: int | None) -> None:
         shape = (*(() if population is None else (population,)), sum(self.sizes))
         self.loc = nn.Parameter(torch.zeros(shape, dtype=next(self.buffers()).dtype))
         self.log_scale = nn.Parameter(torch.full_like(self.loc, math.log(_FIRST_SCALE)))
-        self.correlation = nn.Parameter(self.loc.new_zeros(*shape, shape[-1]))
+        # Beside the lower triangle, the columns for the global coordinates.
+        self.correlation = nn.Parameter(self.loc.new_zeros(*shape, shape[-1] + self.given))
 
-    def forward(self, plate: SeriesPlate) -> None:
-        parameters: list[Tensor] = [self.loc, self.log_scale, self.correlation]
+    def moments(self, index: Any = ..., noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The mean given the global coordinates' standard ``noise``, and a covariance factor."""
+        size, mixing = sum(self.sizes), self.correlation[index]
+        mean, scale = self.loc[index], self.log_scale[index].exp() * self.widening
+        if noise is not None:
+            mean = mean + _FIRST_SCALE * matvec(mixing[..., size:], noise)
+        return mean, scale[..., None] * (mixing[..., :size].tril(-1) + torch.eye(size).to(scale))
+
+    def values(self, points: Tensor) -> dict[str, Tensor]:
+        """Each site's values at ``points`` ``[..., coordinate]``."""
+        parts = zip(self.sites, points.split(self.sizes, -1), strict=True)
+        return {site.name: site.transform(site.free(part)) for site, part in parts}
+
+    def forward(
+        self, plate: SeriesPlate, detaches_density: bool, given: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Run the sites. Gives the point's standard noise: as drawn, and as the density sees it."""
         with ExitStack() as stack:
+            index = ...
             if self.loc.dim() > 1:
                 if plate.size != len(self.loc):
                     raise ValueError(
                         f"This guide has random effects for {len(self.loc)} series, but the data "
                         f"has {plate.size}. Use data.minibatch(index) for some of the same series."
                     )
-                indices = stack.enter_context(plate)
-                parameters = [x[indices] for x in parameters]
-            loc, log_scale, correlation = parameters
-            noise = torch.randn_like(loc)
-            mixed = noise + (correlation.tril(-1) @ noise[..., None])[..., 0]
-            values = (loc + log_scale.exp() * mixed).split(self.sizes, -1)
-            densities = (-0.5 * noise**2 - 0.5 * math.log(2 * math.pi) - log_scale).split(
-                self.sizes, -1
-            )
-            for site, value, log_density in zip(self.sites, values, densities, strict=True):
-                site.sample(value, log_density.sum(-1))
+                index = stack.enter_context(plate)
+            mean, root = self.moments(index, given and given[0])
+            if self.pinned is not None:
+                point, noise = self.pinned, solve_lower(root, self.pinned - mean)
+            else:
+                noise = torch.randn_like(mean)
+                point = mean + matvec(root, noise)
+            seen = noise
+            if detaches_density and point.requires_grad:
+                mean, root = mean.detach(), root.detach()
+                if given:
+                    coupling = (
+                        _FIRST_SCALE * self.correlation[index][..., sum(self.sizes) :].detach()
+                    )
+                    mean = mean + matvec(coupling, given[1] - given[1].detach())
+                seen = solve_lower(root, point - mean)
+            density = -0.5 * seen**2 - 0.5 * math.log(2 * math.pi) - root.diagonal(0, -2, -1).log()
+            density = density if self.pinned is None else torch.zeros_like(density)
+            for site, *parts in zip(
+                self.sites, point.split(self.sizes, -1), density.split(self.sizes, -1), strict=True
+            ):
+                site.sample(parts[0], parts[1].sum(-1))
+        self.latest = point.detach()
+        return noise, seen
+
+
+@contextmanager
+def setting(target: object | None, **attributes: Any) -> Iterator[None]:
+    """Change some attributes for a while."""
+    before = {name: getattr(target, name) for name in attributes} if target is not None else {}
+    try:
+        for name in before:
+            setattr(target, name, attributes[name])
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(target, name, value)

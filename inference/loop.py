@@ -105,7 +105,6 @@ def run_particles(
         .view(-1, 1, 1)
         .expand(-1, len(path.data), 1),
         "start_ratio": start.log_ratio[None],
-        "start_state": start.state.detach()[None],
     }
 
     def step(carry: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
@@ -113,12 +112,8 @@ def run_particles(
         draw = draw._replace(
             log_ratio=draw.log_ratio + torch.where(inputs["first"], inputs["start_ratio"], 0)
         )
-        # Between observations a path may stray to where an emission, though unused, has NaN slope.
-        z = torch.where(inputs["observed"], draw.state, inputs["start_state"])
-        observations = [
-            Observation(e, e.distribution(z, inputs), inputs[f"values.{e.name}"])
-            for e in path.emissions
-        ]
+        seen = [(e, inputs[f"values.{e.name}"]) for e in path.emissions]
+        observations = [Observation(e, e.distribution(draw.state, inputs, x), x) for e, x in seen]
         terms = [e.log_likelihood(distribution, values) for e, distribution, values in observations]
         log_likelihood = sum(terms[1:], terms[0]) if terms else torch.zeros_like(draw.log_ratio)
         carry, outputs = interaction.update(

@@ -124,19 +124,12 @@ def _culprits(joint: Joint[Tensor]) -> str:
 
 
 def _check_registered(parameters: list[Tensor], joint: Joint[Tensor]) -> None:
-    values = [
-        site["value"]
-        for trace in (joint.model_trace, joint.guide_trace)
-        for site in trace.nodes.values()
-        if site["type"] == "param"
-    ]
-    known = {id(x.unconstrained()) if hasattr(x, "unconstrained") else id(x) for x in values}
+    known = set(map(id, joint.parameters()))
     strangers = [x for x in parameters if isinstance(x, nn.Parameter) and id(x) not in known]
-    known = {id(leaf) for x in values for leaf in leaves(x)} if strangers else known
-    if shapes := [list(x.shape) for x in strangers if id(x) not in known]:
+    if shapes := [list(x.shape) for x in strangers]:
         raise ValueError(
             f"A network with parameters of shapes {shapes} is not registered with Pyro, so it "
             "would never train. Call pyro.module(name, network) in the model, make the model a "
-            "PyroModule, or freeze it with requires_grad_(False). If it is registered, another "
-            "network holds its name: call pyro.clear_param_store()."
+            "PyroModule, whose forward makes the process, or freeze it with requires_grad_(False). "
+            "If it is registered, another network holds its name: call pyro.clear_param_store()."
         )

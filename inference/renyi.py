@@ -1,14 +1,20 @@
 """The α-Rényi bound."""
 
 import math
+from functools import partial
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 
+from .joint import Joint, Program
 from .loop import Noise, run_particles
 from .objective import Objective, Schedule
+from .potential import PotentialProposal
+from .sensitivities import with_forward_gradient
 
 
 def renyi_mean(log_weights: Tensor, alpha: float) -> Tensor:
@@ -34,21 +40,81 @@ class RenyiELBO(Objective):
             worst particle's log-weight.
         num_particles: Paths for each series.
         beta: See ``Objective``.
+        gradient: ``"backprop"`` through the solver. ``"dreg"`` is doubly reparameterised (Tucker
+            et al. 2019): the same in expectation, with less noise for a good guide. It applies to
+            guides with a potential, at finite α and β = 1, and is backpropagation elsewhere.
+            ``"forward"`` gives backpropagation's result by forward sensitivities; it is not
+            compiled, and suits only models with few parameters.
     """
 
     def __init__(
-        self, alpha: float = 0.0, num_particles: int = 8, beta: float | Schedule = 1.0
+        self,
+        alpha: float = 0.0,
+        num_particles: int = 8,
+        beta: float | Schedule = 1.0,
+        gradient: Literal["backprop", "dreg", "forward"] = "backprop",
     ) -> None:
         if not alpha >= 0:
             raise ValueError(
                 f"alpha must be from 0 to math.inf, not {alpha}: below 0 there is no bound."
             )
+        if gradient not in ("backprop", "dreg", "forward"):
+            raise ValueError(f"gradient must be 'backprop', 'dreg' or 'forward', not {gradient!r}.")
         super().__init__(num_particles, beta)
-        self.alpha = alpha
+        self.alpha, self.gradient = alpha, gradient
 
     def __repr__(self) -> str:
         return f"RenyiELBO(alpha={self.alpha:g}, num_particles={self.num_particles})"
 
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
+        is_doubly = self.gradient == "dreg" and beta == 1 and self.alpha < math.inf
+        shares = None
+        if is_doubly and isinstance(proposal, PotentialProposal) and torch.is_grad_enabled():
+            shares = _scale_gradients(proposal, len(path.data), self.num_particles, path.dtype)
         particles = run_particles(path, proposal, Noise.draw(path, self.num_particles))
-        return renyi_mean(particles.log_weights(beta).sum(0), self.alpha)
+        log_weights = particles.log_weights(beta).sum(0)
+        if shares is not None:
+            weights = ((1 - self.alpha) * log_weights.detach()).softmax(-1)
+            shares.copy_(self.alpha + (1 - self.alpha) * weights)
+        return renyi_mean(log_weights, self.alpha)
+
+    def _evaluate(
+        self, model: Program, guide: Program, args: Any, kwargs: Any
+    ) -> tuple[Tensor, Joint[Tensor]]:
+        evaluate = partial(super()._evaluate, model, guide, args, kwargs)
+        if self.gradient != "forward" or not torch.is_grad_enabled():
+            return evaluate()
+        if getattr(guide, "differentiates_model", False):
+            raise ValueError(
+                "gradient='forward' cannot pass through a guide that takes derivatives itself. Use "
+                "another guide, or gradient='backprop'."
+            )
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            joint = evaluate()[1]  # finds the parameters
+        parameters = joint.parameters()
+        return with_forward_gradient(
+            lambda: evaluate()[0], parameters
+        ) if parameters else evaluate()[0], joint
+
+
+def _scale_gradients(
+    proposal: PotentialProposal, series: int, particles: int, dtype: torch.dtype
+) -> Tensor:
+    """Give each particle its own copy of the potentials.
+
+    Returns ``[series, particle]``, to be filled with what each copy's gradient is multiplied by.
+    """
+    shares = torch.ones(series, particles, dtype=dtype)
+
+    def scaled(copies: Tensor, by: Tensor) -> Tensor:
+        copies.register_hook(lambda grad: grad * by.view(*by.shape, *[1] * (grad.dim() - by.dim())))
+        return copies
+
+    for key, x in proposal.inputs.items():
+        if x.requires_grad:
+            proposal.inputs[key] = scaled(x.expand(-1, -1, particles, *x.shape[3:]), shares[None])
+    for key, x in proposal.start.items():
+        copies = x.expand(particles, *x.shape)
+        proposal.start[key] = scaled(copies, shares.T) if x.requires_grad else copies
+    proposal.detaches_density = True
+    return shares

@@ -105,9 +105,9 @@ class Diffusion(Dynamics):
     def _expand(self, scale: Any, z: Tensor) -> Tensor:
         return _like(scale, z).expand((*z.shape, self.noise_size) if self.is_matrix else z.shape)
 
-    def _matrix(self, z: Tensor, step: Tensors) -> Tensor:
-        scale = self._expand(self.diffusion(z, step), z)
-        return scale if self.is_matrix else scale.diag_embed()
+    def scale(self, z: Tensor, step: Tensors) -> Tensor:
+        """``[row, state]`` if diagonal, else ``[row, state, noise]``."""
+        return self._expand(self.diffusion(z, step), z)
 
     def velocity(self, z: Tensor, step: Tensors) -> Tensor:
         return _like(self.drift(z, step), z).expand(z.shape)
@@ -115,14 +115,16 @@ class Diffusion(Dynamics):
     def law(self, z: Tensor, step: Tensors, velocity: Tensor | None = None) -> Law:
         dt, slope = step["dt"], self.velocity(z, step) if velocity is None else velocity
         if self.is_rk4:
-            middle, end = step | {"t": step["t"] + dt / 2}, step | {"t": step["t"] + dt}
+            # Just short of the end, where a forcing such as `t < 1` may already have switched.
+            last = step["end.t"] - 4 * torch.finfo(z.dtype).eps * step["end.t"].abs()
+            middle, end = step | {"t": step["t"] + dt / 2}, step | {"t": last}
             second = self.velocity(z + dt / 2 * slope, middle)
             third = self.velocity(z + dt / 2 * second, middle)
             slope = (slope + 2 * (second + third) + self.velocity(z + dt * third, end)) / 6
         if not self.noise_size:
             return Law(z + slope * dt, None)
         root_dt = step["root_dt"].unsqueeze(-1) if self.is_matrix else step["root_dt"]
-        return Law(z + slope * dt, self._expand(self.diffusion(z, step), z) * root_dt)
+        return Law(z + slope * dt, self.scale(z, step) * root_dt)
 
     def advance(
         self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
@@ -132,11 +134,7 @@ class Diffusion(Dynamics):
         if proposal.source is not None:
             assert isinstance(proposal.source.dynamics, Diffusion)
             wanted = proposal.source.dynamics.velocity(z, guide_inputs(step))
-            extra = (wanted - velocity) * step["dt"]
-            push = law.noise_for(extra) if self.noise_size else None
-            missed = extra if push is None else extra - law.shift(push)
-            slack = 1e-2 * extra.abs() + 1e-4 * (wanted.abs() + velocity.abs()) * step["dt"]
-            unreachable = (missed.abs() > slack + 1e-6 * extra.abs().amax(-1, True)).any(-1)
+            push, unreachable = self.steer(law, velocity, wanted, step["dt"])
         if not self.noise_size:
             return Draw(law.mean, torch.zeros_like(z[:, 0]), step["noise"], None, unreachable)
         if nudge is not None:
@@ -150,6 +148,16 @@ class Diffusion(Dynamics):
             log_ratio = log_ratio + log_normal_ratio(noise, own)
         return Draw(base.at(own), log_ratio, noise, log_potential, unreachable)
 
+    def steer(
+        self, law: Law, velocity: Tensor, wanted: Tensor, dt: Tensor | float
+    ) -> tuple[Tensor, Tensor]:
+        """The noise that turns ``velocity`` into ``wanted``, and ``[row]``, where none does."""
+        extra = (wanted - velocity) * dt
+        push = law.noise_for(extra) if self.noise_size else torch.zeros_like(extra)
+        slack = 1e-2 * extra.abs() + 1e-4 * (wanted.abs() + velocity.abs()) * dt
+        missed = (extra - law.shift(push)).abs() > slack + 1e-6 * extra.abs().amax(-1, True)
+        return push, missed.any(-1)
+
     def check_can_guide(self, path: "Path") -> None:
         super().check_can_guide(path)
         model, z = path.dynamics, path.dynamics.probe.z
@@ -158,7 +166,8 @@ class Diffusion(Dynamics):
             return
         step = {key: x[-1:].expand(len(z), *x.shape[1:]) for key, x in self.probe.step.items()}
         with torch.no_grad():
-            mine, theirs = self._matrix(z, step), model._matrix(z, model.probe.step)
+            mine = Law(z, self.scale(z, step)).matrix
+            theirs = Law(z, model.scale(z, model.probe.step)).matrix
         if mine.shape != theirs.shape or not torch.allclose(mine, theirs, 1e-4, 0, equal_nan=True):
             raise ValueError(
                 f"The guide's diffusion for {path.name!r} differs from the model's, which makes "

@@ -1,6 +1,6 @@
 """The distribution of some channels given the state, with missing cells left out exactly."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -60,8 +60,12 @@ class Emission:
             wanted = f"a distribution over [batch, channel] with {width} channels (see channels=)"
             raise probe.refuse_shape(function, shape, wanted)
         with torch.no_grad(), unvalidated():
-            self.filler = self._filler(found, probe)
             self._check_values(found, data)
+            self.filler = self._filler(found, probe)
+            fits = self._log_density(found, self.filler.expand(probe.rows, -1))
+        # Where nothing was observed, the emission is evaluated at these and then masked. Its slope
+        # must be finite there, since zero times infinity would still make the gradient NaN.
+        self.safe_state = probe.z[fits.isfinite().all(-1).int().flip(0).argmax().neg() - 1]
         probe.check_rowwise(
             function,
             lambda d, z: self._log_density(unwrap(d), self.filler.expand(len(z), -1)),
@@ -69,13 +73,20 @@ class Emission:
         )
 
     def _filler(self, found: Distribution, probe: Probe) -> Tensor:
-        """``[channel]``, in the support: a masked NaN would still make the gradient NaN."""
+        """``[channel]``, values that the distribution can produce."""
         shape = (probe.rows,) if self.is_scalar else (probe.rows, len(self.channels))
-        support = found.support
-        if support is None or constraints.is_dependent(support) or support.is_discrete:
-            filler = torch.as_tensor(getattr(support, "lower_bound", 0))
-        else:
-            filler = transform_to(support)(probe.z.new_zeros(shape))
+        if not isinstance(found, dist.Normal):
+            cells = self.values.flatten(0, 1)
+            if self.is_joint and len(whole := cells[~cells.isnan().any(-1)]):
+                return whole[0]
+            if (
+                least := cells.nan_to_num(torch.inf).amin(0)
+            ).isfinite().all() and not self.is_joint:
+                return least
+        try:
+            filler = transform_to(found.support)(probe.z.new_zeros(shape))
+        except NotImplementedError:  # discrete, or unknown
+            filler = torch.as_tensor(getattr(found.support, "lower_bound", 0))
         return filler.to(probe.z).expand(shape)[0].reshape(-1).clone()
 
     def _check_values(self, found: Distribution, data: TimeSeries) -> None:
@@ -89,12 +100,12 @@ class Emission:
                 "cannot describe. Mark those rows as wholly missing, or observe channels "
                 "separately."
             )
-        if support is None or constraints.is_dependent(support) or self.is_joint:
+        if support is None or constraints.is_dependent(support):
             return
-        if any(isinstance(bound, Tensor) for bound in vars(support).values()):
-            # Such bounds may move with the state, so only the kind of number can be checked.
+        if _moves(support):  # so only the kind of number can be checked here
             support = constraints.nonnegative_integer if support.is_discrete else constraints.real
-        outside = ~support.check(self.values) & ~missing
+        possible = support.check(self.values)
+        outside = ~(possible if possible.dim() == 3 else possible[..., None]) & ~missing
         if outside.any():
             i, j, k = outside.nonzero()[0].tolist()
             raise ValueError(
@@ -104,7 +115,10 @@ class Emission:
                 "distribution, or mark the value missing with NaN."
             )
 
-    def distribution(self, z: Tensor, step: Tensors) -> Distribution:
+    def distribution(self, z: Tensor, step: Tensors, values: Tensor | None = None) -> Distribution:
+        """With ``values`` ``[row, channel]``, it means nothing in rows where all are missing."""
+        if values is not None:
+            z = torch.where(values.isnan().all(-1, True), self.safe_state, z)
         return unwrap(self.function(z, step, at_end=True))
 
     def as_channels(self, values: Tensor, rows: int) -> Tensor:
@@ -113,10 +127,16 @@ class Emission:
         return values.expand(rows, len(self.channels))
 
     def sample(self, z: Tensor, step: Tensors) -> Tensor:
+        """``[row, channel]``, with NaN for a state that gives no valid distribution."""
+        found, usable = z.new_full((len(z), len(self.channels)), torch.nan), z.isfinite().all(-1)
         with unvalidated():
-            distribution = self.distribution(z, step)
-            shape = (len(z),) if self.is_scalar or self.is_joint else (len(z), len(self.channels))
-            return self.as_channels(distribution.expand(shape).sample(), len(z)).to(z.dtype)
+            for valid in _conditions(self.distribution(z, step)):
+                usable = usable & self.as_channels(valid, len(z)).all(-1)
+            if rows := int(usable.sum()):
+                distribution = self.distribution(z[usable], {k: x[usable] for k, x in step.items()})
+                shape = (rows,) if self.is_scalar or self.is_joint else (rows, len(self.channels))
+                found[usable] = self.as_channels(distribution.expand(shape).sample(), rows).to(z)
+        return found
 
     def log_likelihood(self, distribution: Distribution, values: Tensor) -> Tensor:
         """``[row]``, for ``values`` ``[row, channel]`` with NaN where missing."""
@@ -128,8 +148,41 @@ class Emission:
         return torch.where(missing, 0, self._log_density(distribution, filled)).sum(-1)
 
     def _log_density(self, distribution: Distribution, values: Tensor) -> Tensor:
-        log_prob = distribution.log_prob(values[:, 0] if self.is_scalar else values)
+        values = values[:, 0] if self.is_scalar else values
+        log_prob = distribution.log_prob(values).to(values.dtype)
+        for possible in _conditions(distribution, values):
+            log_prob = torch.where(possible, log_prob, -torch.inf)
         return log_prob.unsqueeze(-1) if self.is_scalar or self.is_joint else log_prob
+
+
+def _moves(constraint: constraints.Constraint) -> bool:
+    """Whether a constraint's bounds are tensors, and so may depend on the state."""
+    parts = vars(constraint).values()
+    return any(
+        _moves(x) if isinstance(x, constraints.Constraint) else isinstance(x, Tensor) for x in parts
+    )
+
+
+def _conditions(distribution: Distribution, values: Tensor | None = None) -> Iterator[Tensor]:
+    """What torch's validation would check: without it, a negative rate has a finite density."""
+    if isinstance(distribution, dist.Normal | dist.MultivariateNormal):
+        return
+    for name, constraint in distribution.arg_constraints.items():
+        is_bounded = hasattr(constraint, "lower_bound") and not distribution.event_shape
+        if (
+            is_bounded
+            and not constraint.is_discrete
+            and isinstance(vars(distribution).get(name), Tensor)
+        ):
+            yield constraint.check(vars(distribution)[name])
+    support = distribution.support
+    if (
+        values is not None
+        and support is not None
+        and hasattr(support, "lower_bound")
+        and _moves(support)
+    ):
+        yield support.check(values)
 
 
 def _marginal_normal(normal: dist.MultivariateNormal, values: Tensor, missing: Tensor) -> Tensor:

@@ -106,9 +106,9 @@ def check_whole_steps(spans: Tensor, dt: float) -> None:
 
 def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool) -> Grid:
     """Cut each gap from ``starts`` ``[series]`` on into equal steps of at most ``dt``."""
-    key = (dt, whole_steps, starts.numpy().tobytes())
-    if key in data.grids:
-        return data.grids[key]
+    key = (dt, whole_steps)
+    if key in data.grids and torch.equal(data.grids[key][0], starts):
+        return data.grids[key][1]
     observed, early = data.observed, data.times < starts[:, None] - TOLERANCE * dt
     if (observed & early).any():
         i = int((observed & early).any(1).int().argmax())
@@ -129,9 +129,11 @@ def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool)
     lengths = (gaps / counts.clamp(min=1)).gather(1, row) * (to_go >= 0)
     landing = row.masked_fill(to_go != 0, -1)
     times = ends.gather(1, row) - to_go * lengths
-    data.grids.clear()  # one is enough, and a changing dt must not pile them up
-    data.grids[key] = Grid(times, lengths, landing, observed.gather(1, row) & (to_go == 0))
-    return data.grids[key]
+    if len(data.grids) > 3:  # a changing dt must not pile them up
+        data.grids.clear()
+    grid = Grid(times, lengths, landing, observed.gather(1, row) & (to_go == 0))
+    data.grids[key] = starts, grid
+    return grid
 
 
 def grid_beyond(starts: Tensor, stops: Tensor, dt: float) -> Grid:

@@ -37,6 +37,8 @@ def check_inputs(inputs: Mapping[str, Any], data: TimeSeries) -> dict[str, Tenso
         timed = isinstance(given, PerTime)
         values = torch.as_tensor(given.values if timed else given)
         leading = tuple(data.times.shape[: 1 + timed])
+        if timed and values.dim() > 1:  # a subset of the data is cut to its longest series
+            values = values[:, : leading[1]]
         if values.shape[: len(leading)] != leading:
             raise ValueError(
                 f"inputs[{name!r}] has shape {tuple(values.shape)}, but must start with {leading} "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -64,6 +64,20 @@ def solve_gram(gram: Tensor, vector: Tensor) -> Tensor:
     return solve_lower(factor, solve_lower(factor, vector), transpose=True)
 
 
+def jacobian(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """``[row, out]`` and ``[row, out, in]`` of a function that treats the rows of ``x`` apart."""
+    keep = torch.is_grad_enabled()
+    with torch.enable_grad():
+        x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        y = function(x)
+        y = y if y.requires_grad else y + 0 * x.sum(-1, True)
+        rows = [
+            torch.autograd.grad(part.sum(), x, None, True, keep, materialize_grads=True)[0]
+            for part in y.unbind(-1)
+        ]
+    return y if keep else y.detach(), torch.stack(rows, 1)
+
+
 def log_normal_ratio(noise: Tensor, other: Tensor) -> Tensor:
     """``log N(noise; 0, I) − log N(other; 0, I)``, without subtracting two large sums."""
     return -0.5 * ((noise - other) * (noise + other)).sum(-1)
@@ -117,6 +131,13 @@ class Law:
     @property
     def noise_size(self) -> int:
         return 0 if self.factor is None else self.factor.shape[-1]
+
+    @property
+    def matrix(self) -> Tensor:
+        """The factor as ``[..., state, noise]``; without noise, one column of zeros."""
+        if self.factor is None:
+            return torch.zeros_like(self.mean).unsqueeze(-1)
+        return self.factor if self.is_matrix else self.factor.diag_embed()
 
     def shift(self, noise: Tensor) -> Tensor:
         """How far ``noise`` moves the mean."""

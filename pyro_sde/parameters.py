@@ -30,3 +30,10 @@ def leaves(output: Tensor) -> Iterator[Tensor]:
             pending.extend(parent for parent, _ in node.next_functions)
             if hasattr(node, "variable"):
                 yield node.variable
+
+
+def behind(value: Tensor) -> list[Tensor]:
+    """What an optimiser moves to change the value of a ``pyro.param``."""
+    if hasattr(value, "unconstrained"):
+        return [value.unconstrained()]
+    return [value] if value.is_leaf else list(leaves(value))

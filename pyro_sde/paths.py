@@ -1,34 +1,40 @@
 """``Path``: all that a model has declared about one latent process."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, cast
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent
+from torch.distributions import Distribution
 
 from .arrays import per_series
 from .dynamics import Chain, Diffusion, Dynamics
 from .emission import Emission
 from .engine import Tensors, scan
 from .grid import Grid, grid_through
-from .inputs import check_inputs, step_inputs
-from .laws import Law, unvalidated
-from .plate import SeriesPlate
-from .probe import Probe
+from .inputs import Bound, check_inputs, step_inputs
+from .laws import Law, jacobian, unvalidated
+from .plate import Lineage, SeriesPlate
+from .probe import Probe, tensors_in
 from .processes import SDE, Markov
 from .proposals import Draw, Proposal, draw_by_density
 from .series import TimeSeries
 
-STEPS_PER_GAP = 4
 
-
-def _initial(given: Distribution | Tensor, series: int) -> tuple[Distribution | None, Law]:
+def _initial(
+    given: Distribution | Tensor, series: int, lineage: Lineage
+) -> tuple[Distribution | None, Law]:
     """The distribution of the first ``[series, state]``, unless that is known, and its law."""
     if isinstance(given, dist.Delta):
         given = given.v
+    shape = given.shape if isinstance(given, Tensor) else given.batch_shape + given.event_shape
+    if len(shape) == 1 and series > 1 and (site := lineage.site_of(tensors_in(given))):
+        raise ValueError(
+            f"initial comes from {site!r}, which has one value for each series, but has no state "
+            f"axis. Make it [series, state], for instance with {site}[:, None]."
+        )
     if isinstance(given, Tensor):
         if given.dim() > 2 or given.shape[:-1] not in ((), (1,), (series,)):
             raise ValueError(
@@ -37,7 +43,7 @@ def _initial(given: Distribution | Tensor, series: int) -> tuple[Distribution | 
         given = given if given.is_floating_point() else given.to(torch.get_default_dtype())
         return None, Law(torch.atleast_1d(given).expand(series, -1), None)
     if not given.batch_shape and not given.event_shape:
-        given = Independent(given.expand([1]), 1)
+        given = cast(Distribution, dist.Independent(given.expand([1]), 1))
     if len(given.event_shape) != 1 or given.batch_shape not in ((), (1,), (series,)):
         raise ValueError(
             f"initial has batch shape {list(given.batch_shape)} and event shape "
@@ -71,17 +77,23 @@ class Path:
             raise TypeError(f"process must be an SDE or a Markov, not {type(process).__name__}.")
         self.name, self.process, self.data, self.plate = name, process, data, plate
         self.is_discrete = isinstance(process, Markov)
+        self.chose_dt = dt is None
         if dt is None:
-            gaps = data.scales
-            dt = gaps.smallest_gap if self.is_discrete else gaps.typical_gap / STEPS_PER_GAP
-        self.dt = float(dt)
+            dt = data.scales.smallest_gap if self.is_discrete else data.scales.step
+        self.dt = float(dt) / (1 if self.is_discrete else data.scales.refinement)
         if not 0 < self.dt < math.inf:
             raise ValueError(f"dt must be a positive number, not {dt}.")
         self.starts = data.starts if t0 is None else per_series(t0, len(data), "t0")
         self.grid = grid_through(data, self.starts, self.dt, self.is_discrete)
         assert process.initial is not None
         with unvalidated():
-            self.initial, self.initial_law = _initial(process.initial, len(data))
+            self.initial, self.initial_law = _initial(process.initial, len(data), plate.lineage)
+        if self.initial is None and t0 is None and (data.starts > data.times[:, 0]).any():
+            raise ValueError(
+                f"{name!r} has a known initial state, but some series start with missing values, "
+                "so it is unclear when that state holds. Pass t0=, for instance t0=data.times[:, "
+                "0]."
+            )
         self.dtype, self.state_size = self.initial_law.mean.dtype, self.initial_law.mean.shape[-1]
         self.given_inputs = check_inputs(inputs, data)
         self.inputs = self.inputs_on(self.grid)
@@ -130,22 +142,64 @@ class Path:
         noise: Tensor,
         proposal: Proposal | None = None,
         grid: Grid | None = None,
+        restarts: Tensor | None = None,
     ) -> Tensors:
         """Run from ``first`` ``[series, particle, state]`` without looking at any data.
 
-        Returns the fields of each step's ``Draw``, as ``[step, series, particle, ...]``.
+        After a step where ``restarts``, shaped like the result's states, is not NaN, the path goes
+        on from there. Returns the fields of each step's ``Draw``, as ``[step, series, particle,
+        ...]``.
         """
         proposal = proposal or Proposal()
 
         def step(carry: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
             draw = self.dynamics.advance(carry["z"], inputs, proposal)
-            return {"z": draw.state}, {k: x for k, x in draw._asdict().items() if x is not None}
+            z = draw.state
+            if restarts is not None:
+                z = torch.where(inputs["restart"].isnan(), z, inputs["restart"])
+            return {"z": z}, {k: x for k, x in draw._asdict().items() if x is not None}
 
         inputs = self.inputs if grid is None else self.inputs_on(grid)
+        inputs = inputs if restarts is None else inputs | {"restart": restarts}
         with unvalidated():
             _, draws = scan(step, {"z": first}, inputs | proposal.inputs | {"noise": noise})
         self.check_reachable(draws.get("unreachable"))
         return draws
+
+    def log_likelihood(
+        self,
+        z: Tensor,
+        step: Tensors,
+        series: Tensor,
+        times: Tensor,
+        likeness: Callable[[Distribution, Tensor], Distribution] = lambda found, values: found,
+    ) -> Tensor:
+        """``[row]``: of the data at ``series`` and ``times``, given ``z`` ``[row, state]``."""
+        total = torch.zeros_like(z[:, 0])
+        for emission in self.emissions:
+            values = emission.values[series, times]
+            seen = values[:, 0] if emission.is_scalar else values
+            found = likeness(emission.distribution(z, step, values), seen)
+            total = total + emission.log_likelihood(found, values)
+        return total
+
+    def stiffness(self, z: Tensor, step: Tensors) -> Tensor:
+        """``[row]``: the drift's fastest rate at ``z`` ``[row, state]``, times ``dt``."""
+        dynamics = self.dynamics
+        if not isinstance(dynamics, Diffusion):
+            return torch.zeros_like(z[:, 0])
+        with torch.no_grad(), unvalidated():
+            slopes = jacobian(lambda z: dynamics.velocity(z, step), z)[1].nan_to_num(0, 0, 0)
+        return torch.linalg.eigvals(slopes).abs().amax(-1) * self.dt
+
+    def check_inputs_are_read(self) -> None:
+        functions = [e.function for e in self.emissions] + list(vars(self.dynamics).values())
+        read = {name for f in functions if isinstance(f, Bound) for name in f.names}
+        if unread := sorted(set(self.given_inputs) - read):
+            raise ValueError(
+                f"No function of {self.name!r} takes the inputs {unread}. Add them as keyword "
+                "arguments, as in lambda t, z, rate: ..., or leave them out."
+            )
 
     def check_reachable(self, unreachable: Tensor | None) -> None:
         if unreachable is not None and unreachable.any():

@@ -43,25 +43,35 @@ class SeriesPlate(pyro.plate):
     By then their emissions are declared, and a ``PyroModule`` still holds this call's samples.
     """
 
-    def __init__(self, population: int, indices: Tensor) -> None:
+    def __init__(self, population: int, indices: Tensor, scale: float) -> None:
         super().__init__(NAME, population, subsample=indices, dim=-1)
         if self._indices is not indices and not torch.equal(self._indices, indices):
             raise ValueError(
                 "The guide's plate holds other series than the data. Use data.plate() in the "
                 "guide; for an autoguide, pass create_plates=lambda data: data.plate()."
             )
+        self.scale = scale
         self.sites: dict[str, dict[str, Any]] = {}
         self.deferred: list[Callable[[], None]] = []
         self.lineage = Lineage()
         self._tracking: ExitStack | None = None
 
     def _process_message(self, msg: dict[str, Any]) -> None:
+        scale = msg["scale"]
         super()._process_message(msg)
+        msg["scale"] = scale * self.scale
         if msg["type"] == "sde_path":
             msg["kwargs"]["plate"] = self
 
     def _postprocess_message(self, msg: dict[str, Any]) -> None:
         super()._postprocess_message(msg)
+        if msg["kwargs"].get("event_dim") is not None and self.subsample_size >= self.size:
+            # Pyro subsamples only a shorter batch, but one of full length may be reordered.
+            axis, value = -1 - msg["kwargs"]["event_dim"], msg["value"]
+            if value.dim() >= -axis and value.shape[axis] == self.size > 1:
+                msg["value"] = value.index_select(axis, self._indices)
+                if hasattr(value, "unconstrained"):
+                    msg["value"].unconstrained = value.unconstrained
         if msg["type"] == "sample":
             self.sites[msg["name"]] = msg
         per_series = msg["type"] == "sample" or msg["kwargs"].get("event_dim") is not None

@@ -90,10 +90,12 @@ def path(
     if "plate" not in context or context["plate"].subsample_size != len(data):
         raise ValueError(f"path({name!r}, ...) must be called inside `with data.plate():`.")
     declared = Path(name, process, data, context["plate"], dt, t0, inputs or {})
+    declared.plate.deferred.append(declared.check_inputs_are_read)
     if "run" in context:
         declared.scale = _reserve([name, *sites.site_names(declared)], declared)
         declared.plate.deferred.append(lambda: context["run"](declared))
     else:
+        _check_default_step(declared)
         declared.states = sites.sample_path(declared)
     return declared
 
@@ -135,6 +137,17 @@ def observe(
     if _reserve([name], z) != z.scale:
         raise NotImplementedError(f"{name!r} is scaled apart from its path; scale the whole plate.")
     return declared.values
+
+
+def _check_default_step(declared: Path) -> None:
+    """``fit`` refines the step by itself, but a bare simulation has nothing that would."""
+    if declared.chose_dt and declared.data.is_blank:
+        probe = declared.dynamics.probe
+        if (stiffness := float(declared.stiffness(probe.z, probe.step).median())) > 1:
+            raise ValueError(
+                f"The default step of {declared.name!r}, {declared.dt:g}, is too long for its "
+                f"drift. Pass path() a dt of {0.1 * declared.dt / stiffness:.2g} or less."
+            )
 
 
 def _reserve(names: list[str], declared: Path) -> Any:

@@ -13,10 +13,10 @@ from .laws import Law, unvalidated
 from .plate import Lineage
 
 
-def _parameters(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     """The tensors that define a function's result."""
     if isinstance(value, Distribution):
-        return [x for part in vars(value).values() for x in _parameters(part)]
+        return [x for part in vars(value).values() for x in tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -41,15 +41,16 @@ class Probe:
         """The function's result, once it is known to be fit for the particle loop."""
         z = self.z.clone()
         result = self._evaluate(function, z, self.step)
-        if site := self.lineage.site_of(_parameters(result)):
+        if site := self.lineage.site_of(tensors_in(result)):
             raise ValueError(
                 f"{function.what} captures {site!r}, which has one value for each series and would "
                 f"be mixed up with the state axis. Pass it as path(..., inputs={{{site!r}: ...}}) "
-                "and take it as a keyword argument, or if it is shared, sample it before the plate."
+                "and take it as a keyword argument, or if it is shared, sample it (or read a "
+                "PyroSample) before the plate."
             )
         if not self.resolves_time:
             later = self._evaluate(function, self.z, self.step | {"t": self.step["t"] * 1.37 + 1})
-            pairs = zip(_parameters(result), _parameters(later), strict=True)
+            pairs = zip(tensors_in(result), tensors_in(later), strict=True)
             if not all(torch.equal(a.nan_to_num(), b.nan_to_num()) for a, b in pairs):
                 raise ValueError(
                     f"{function.what} reads t, but in {z.dtype} times as large as these cannot "

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -33,6 +34,28 @@ class SDE:
         _check(self.drift, "drift", self.initial)
         if self.method not in (None, "euler", "rk4"):
             raise ValueError(f"method must be 'euler' or 'rk4', not {self.method!r}.")
+
+    @classmethod
+    def from_torchsde(cls, equation: Any, initial: Distribution | Tensor) -> "SDE":
+        """From an object with torchsde's ``f``, ``g`` and ``sde_type``, Itô or Stratonovich."""
+        kind = getattr(equation, "sde_type", None)
+        if kind not in ("ito", "stratonovich") or not all(hasattr(equation, x) for x in "fg"):
+            raise TypeError("equation needs f, g, and an sde_type of 'ito' or 'stratonovich'.")
+
+        # torchsde gives a whole batch one time, so each row is a batch of its own.
+        def diffusion(t: Tensor, z: Tensor) -> Tensor:
+            return equation.g(t[0], z[None])[0]
+
+        def drift(t: Tensor, z: Tensor) -> Tensor:
+            value = equation.f(t[0], z[None])[0]
+            if kind == "ito":
+                return value
+            scale, slopes = diffusion(t, z), torch.func.jacrev(diffusion, 1)(t, z)
+            if scale.dim() == 1:
+                return value + 0.5 * scale * slopes.diagonal()
+            return value + 0.5 * (slopes * scale.T).sum((1, 2))
+
+        return cls(torch.vmap(drift), torch.vmap(diffusion), initial)
 
 
 @dataclass(frozen=True)

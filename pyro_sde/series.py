@@ -6,6 +6,7 @@ import copy
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +21,11 @@ class Scales(NamedTuple):
     """Summaries of a whole data set. Its subsets keep them, and a fit freezes them."""
 
     typical_gap: float
-    smallest_gap: float
+    smallest_gap: float  # or where all gaps are whole numbers, their greatest common divisor
     mean: Tensor  # [channel]
     spread: Tensor  # [channel]
+    step: float  # the solver's, unless a model gives its own
+    refinement: int = 1  # what every solver step is divided by
 
     @classmethod
     def of(cls, times: Tensor, values: Tensor) -> Scales:
@@ -34,7 +37,10 @@ class Scales(NamedTuple):
         # A constant channel has no scale but its size.
         constant = spread <= torch.finfo(values.dtype).eps * mean.abs()
         spread = torch.where(constant, torch.where(mean == 0, 1, 1e-2 * mean.abs()), spread)
-        return cls(float(gaps.median()), float(gaps.min()), mean.to(values), spread.to(values))
+        # Bursts of close times must not force tiny steps across the long gaps between them.
+        step = float(max(gaps.median() / 4, gaps.mean() / 16))
+        smallest = np.gcd.reduce(gaps.long().numpy()) if (gaps % 1 == 0).all() else gaps.min()
+        return cls(float(gaps.median()), float(smallest), mean.to(values), spread.to(values), step)
 
 
 class TimeSeries:
@@ -54,7 +60,9 @@ class TimeSeries:
         values: ``[series, time, channel]``. A short series is padded with NaN.
         lengths: ``[series]``.
         starts: ``[series]``, the time of each series' first observation.
-        indices: ``[series]``, each series' position among the ``population`` it stands for.
+        indices: ``[series]``, each series' position in the data set of ``population`` series
+            that it was taken from. The plate gives these.
+        stands_for: How many series a loss on these is scaled up to.
     """
 
     def __init__(
@@ -111,7 +119,7 @@ class TimeSeries:
         self.channels = _labels(channels, width, "channels")
         self.ids = _labels(ids, len(times), "ids")
         self.indices, self.population = torch.arange(len(times)), len(times)
-        self.is_blank = False
+        self.stands_for, self.is_blank = len(times), False
         self.grids: dict[Hashable, Any] = {}  # solver grids, which take a while to lay out
 
     @classmethod
@@ -178,8 +186,8 @@ class TimeSeries:
         return changed
 
     def plate(self) -> SeriesPlate:
-        """The ``pyro.plate`` over series, which scales a minibatch up to its population."""
-        return SeriesPlate(self.population, self.indices)
+        """The ``pyro.plate`` over series, which scales a minibatch up to what it stands for."""
+        return SeriesPlate(self.population, self.indices, self.stands_for / len(self))
 
     def blank(self) -> TimeSeries:
         """The same series with no values, on which a model simulates."""
@@ -209,10 +217,13 @@ class TimeSeries:
     def __getitem__(self, index: Any) -> TimeSeries:
         """Some of the series, as a data set of their own."""
         part = self.minibatch(index)
-        return part.replace(indices=torch.arange(len(part)), population=len(part))
+        return part.replace(stands_for=len(part))
 
-    def until(self, origin: Any) -> TimeSeries:
-        """The data known at time ``origin``: a number, or one for each series."""
+    def until(self, origin: Any, keep_times: bool = False) -> TimeSeries:
+        """The data known at time ``origin``: a number, or one for each series.
+
+        With ``keep_times``, later rows stay, without their values.
+        """
         origin = per_series(origin, len(self), "origin")
         known = self.observed & (self.times <= origin[:, None])
         if not known.any(1).all():
@@ -221,6 +232,8 @@ class TimeSeries:
                 f"Series {self.ids[i]!r} has no observation up to the origin {origin[i]:g}. "
                 "Choose a later origin, or leave that series out."
             )
+        if keep_times:
+            return self.replace(values=self.values.masked_fill(~known[..., None], torch.nan))
         positions = torch.arange(self.times.shape[1])
         last = (known * positions).amax(1, keepdim=True)
         positions = positions[: int(last.max()) + 1]

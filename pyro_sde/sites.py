@@ -170,7 +170,7 @@ def sample_emission(path: Path, emission: Emission, states: Tensor) -> Tensor:
         cells, step = (series[seen], times[seen]), rows_at(path.inputs, series[seen], steps[seen])
         with unvalidated():
             terms = emission.log_likelihood(
-                emission.distribution(states[cells], step), values[cells]
+                emission.distribution(states[cells], step, values[cells]), values[cells]
             )
         return terms.new_zeros(shape[0]).index_add(0, cells[0], terms)
 

@@ -55,6 +55,7 @@ def loss(model, guide=None):
         ({"initial": None}, "initial must be"),
         ({"initial": dist.Poisson(torch.ones(2)).to_event(1)}, "continuous"),
         ({"inputs": {"ka": torch.ones(3)}}, r"inputs\['ka'\] has shape"),
+        ({"inputs": {"ka": torch.ones(2)}}, r"takes the inputs \['ka'\]"),
         ({"method": "rk4"}, "only for zero diffusion"),
         ({"dt": 0}, "dt must be a positive"),
         ({"dt": 1e-12}, "over the limit.*larger dt"),
@@ -72,7 +73,7 @@ def test_data_that_the_model_cannot_have_made():
     model = build(emission=lambda t, z: dist.Poisson(z.exp()))
     with pytest.raises(ValueError, match="has 0.5 in channel 0 at time 0.*Poisson"):
         model(sde.TimeSeries([0], torch.full((1, 1, 2), 0.5)))
-    data = sde.TimeSeries.unobserved([0, 2, 5])
+    data = sde.TimeSeries.unobserved([0, 2, 4.5])
     with pytest.raises(ValueError, match="whole steps of dt=2.*divides"), data.plate():
         sde.path("z", sde.Markov(lambda t, z: dist.Normal(z, 1.0), START), data)
 
@@ -190,3 +191,32 @@ def test_a_non_finite_step_never_reaches_the_parameters(drift, message):
     assert pyro.param("w").grad is None
     with pytest.raises(NonFiniteError, match="20 steps in a row"):
         sde.fit(model, two_by_two(), guide=PriorGuide, progress=False)
+
+
+def test_a_random_effect_as_the_initial_state_needs_a_state_axis():
+    data = two_by_two()
+    with pytest.raises(ValueError, match=r"initial comes from 'b'.*b\[:, None\]"), data.plate():
+        sde.path("z", sde.SDE(lambda t, z: -z, None, pyro.sample("b", dist.Normal(0, 1))), data)
+
+
+def test_a_known_initial_state_before_missing_values_needs_t0():
+    data = sde.TimeSeries([0, 1], [[[math.nan] * 2, [1, 1]]])
+    with pytest.raises(ValueError, match="Pass t0="):
+        build(initial=torch.ones(2))(data)
+    build(initial=torch.ones(2), t0=0)(data)
+
+
+def test_simulating_with_a_default_step_that_is_unstable():
+    with pytest.raises(ValueError, match="too long for its drift.*dt of 0.002"):
+        build(drift=lambda t, z: -50 * z)(two_by_two().blank())
+
+
+@pytest.mark.parametrize(
+    "emission", [lambda t, z: dist.Poisson(z - 50), lambda t, z: dist.Pareto(z.abs() + 2, 2.0)]
+)
+def test_invalid_emissions_never_get_a_finite_density(emission):
+    model = build(emission=emission)
+    data = sde.TimeSeries(
+        [0], torch.zeros(1, 1, 2) + isinstance(emission(0, torch.tensor(60.0)), dist.Pareto)
+    )
+    assert not math.isfinite(RenyiELBO().loss(model, PriorGuide(model), data))

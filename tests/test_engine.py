@@ -5,6 +5,7 @@ import math
 import warnings
 
 import numpy as np
+import pyro
 import pytest
 import torch
 import torch.distributions as dist
@@ -17,6 +18,7 @@ from pyro_sde.engine import (
     compiled,
     eager,
     ensemble_max,
+    ensemble_search,
     ensemble_sum,
     ensemble_take,
     jit,
@@ -90,6 +92,15 @@ def assign(z, x, w):
     return out.mul_(2).tanh_()
 
 
+def assign_by_index(z, x, w):
+    out = z.clone()
+    out[..., [0, 2]] = x[..., :2]
+    out[z > 0.5] = 0.0
+    with torch.no_grad():
+        scale = x.abs() + x.round()
+    return out * scale
+
+
 # Each keeps the shape, so that they compose into random steps.
 SAME_SHAPE = {
     "arithmetic": lambda z, x, w: (z - 2 * x) / positive(x) + 1 - (3 - z) * w[0],
@@ -111,6 +122,7 @@ SAME_SHAPE = {
     "index": lambda z, x, w: z[..., [2, 0, 0, -1]],
     "reshape": lambda z, x, w: (z.view(-1, 2, 2).mT * w[:2, :2]).reshape(-1, WIDTH),
     "assign": assign,
+    "assign_by_index": assign_by_index,
     "norm": lambda z, x, w: F.layer_norm(z, [WIDTH], w[0], w[1]) + x.norm(dim=-1, keepdim=True),
     "softmax": lambda z, x, w: z.softmax(-1) + x.log_softmax(-1) + z.logsumexp(-1, True),
     "reduce": lambda z, x, w: z.cumsum(-1) + x.amax(-1, True) + z.max(-1, True).values,
@@ -129,6 +141,9 @@ DENSITIES = {
     "poisson": lambda z, x, w: dist.Poisson(z.exp()).log_prob(positive(x).floor().detach()),
     "bernoulli": lambda z, x, w: dist.Bernoulli(logits=z).log_prob((x > 0).double()),
     "binomial": lambda z, x, w: dist.Binomial(5, z.sigmoid()).log_prob((x > 0).double()),
+    "pyro_binomial": lambda z, x, w: pyro.distributions.BetaBinomial(z.exp(), 2.0, 5).log_prob(
+        (x > 0).double()
+    ),
     "negative_binomial": lambda z, x, w: dist.NegativeBinomial(w[0].exp(), logits=z).log_prob(
         (x > 0).double()
     ),
@@ -176,13 +191,16 @@ def test_float32(name):
 
 
 @pytest.mark.parametrize(
-    ("particles", "ensemble"), [(1, 1), (3, 3), (6, 2), (8, 8), (11, 11), (70, 35)]
+    ("particles", "ensemble"), [(1, 1), (3, 3), (6, 2), (8, 8), (11, 11), (70, 35), (32, 16)]
 )
 def test_ensemble_operations(particles, ensemble):
     def function(z, x, w):
         member = (x[:, 0].sigmoid() * ensemble).floor()
         centred = z - ensemble_sum(z @ w.repeat(1, 9))[:, :WIDTH] / ensemble
-        return ensemble_take(centred * ensemble_max(x), member)
+        share = x[:, 1].exp() / ensemble_sum(x[:, 1].exp())
+        target = torch.where(z[:, 0] > 0, ensemble_max(x[:, 2]).sigmoid(), torch.nan)
+        found = ensemble_take(centred, ensemble_search(share, target))
+        return found + ensemble_take(centred * ensemble_max(x), member)
 
     check_function(function, series=3, particles=particles, ensemble=ensemble)
 

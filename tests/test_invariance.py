@@ -9,13 +9,15 @@ import xarray as xr
 from test_exactness import everything_model, scrambled, seeded_loss, three_series
 
 import pyro_sde as sde
-from pyro_sde.inference import FIVO, EnKO, GRUGuide, RenyiELBO
+from pyro_sde.inference import FIVO, EnKO, GRUGuide, PriorGuide, RenyiELBO
 from pyro_sde.inference.joint import run_joint
 from pyro_sde.models import LatentSDE
 
 
 def quick_fit(model, data, **options):
-    return sde.fit(model, data, **{"steps": 5, "seed": 0, "progress": False} | options)
+    return sde.fit(
+        model, data, **{"steps": 5, "method": "svi", "seed": 0, "progress": False} | options
+    )
 
 
 def waves(series=3, length=12):
@@ -186,3 +188,42 @@ def test_a_second_model_and_guide_under_svi_train_their_own_parameters():
         kept.append((model, guide, seeded_loss(RenyiELBO(), model, guide, data)))
         assert model.initial_loc.abs().min() > 0.05
     assert seeded_loss(RenyiELBO(), *kept[0][:2], data) == kept[0][2]
+
+
+def test_a_subset_keeps_its_own_covariates_and_parameters():
+    weights, doses = torch.tensor([1.0, 2, 3]), torch.arange(12.0).view(3, 4)
+
+    def model(data):
+        with data.plate() as index:
+            own = pyro.param("own", weights * 10, event_dim=0).detach()
+            inputs = {"w": weights[index] + own, "dose": sde.PerTime(doses[index])}
+            z = sde.path(
+                "z", sde.SDE(lambda t, z: 0 * z, None, torch.zeros(1)), data, inputs=inputs
+            )
+            sde.observe("x", z, lambda t, z, w, dose: dist.Normal(z + 100 * w + dose, 1e-3), data)
+
+    data = sde.TimeSeries([0, 1, 1, 2], torch.zeros(3, 4, 1))
+    fit = quick_fit(model, data, guide=PriorGuide)
+    expected = (1100 * weights[:, None] + doses).numpy()
+    for index in ([2], [2, 1, 0]):
+        np.testing.assert_allclose(
+            fit.smooth(data[index], draws=1).x[0, ..., 0], expected[index], atol=0.01
+        )
+    np.testing.assert_allclose(
+        fit.forecast(data, [2], draws=1).x[0, :, 0, 0], expected[:, 3], atol=0.01
+    )
+
+
+def test_an_emission_that_is_singular_where_nothing_is_observed():
+    def model(data):
+        rate, noise = pyro.param("rate", torch.tensor(0.3)), pyro.param("noise", torch.tensor(0.2))
+        process = sde.SDE(
+            lambda t, z: torch.stack([-z[..., 0], z[..., 0] - rate * z[..., 1]], -1),
+            None,
+            torch.tensor([9.0, 0]),
+        )
+        with data.plate():
+            z = sde.path("z", process, data, t0=0)
+            sde.observe("x", z, lambda t, z: dist.LogNormal(z[..., 1].log(), noise), data)
+
+    assert np.isfinite(quick_fit(model, sde.TimeSeries([1, 2], [4.0, 5.0])).losses).all()

@@ -80,6 +80,7 @@ def test_initial_holds_at_t0_and_by_default_at_the_first_observation():
     process = sde.SDE(lambda t, z: torch.ones_like(z), None, torch.zeros(1))
     assert solve(process, [3, 4], 0.1, t0=1)[0, :, 0].tolist() == pytest.approx([2, 3])
     data = sde.TimeSeries([0, 1, 3], [np.nan, 5, 5])
+    process = sde.SDE(process.drift, None, dist.Normal(0.0, 1e-12))
     with data.plate():
         found = sde.path("z", process, data).states[0, :, 0]
     torch.testing.assert_close(found, torch.tensor([math.nan, 0, 2]), equal_nan=True)
@@ -133,3 +134,8 @@ def test_grids_land_on_every_time_in_short_steps(gaps, dt, origin):
     assert 0 <= grid.dt.min() <= grid.dt.max() <= dt * 1.001
     torch.testing.assert_close(grid.dt.sum(1), data.times[:, -1] - data.times[:, 0])
     torch.testing.assert_close(grid.times.diff(), grid.dt[:, 1:], atol=1e-6, rtol=0)
+
+
+def test_rk4_delivers_all_of_an_infusion_that_stops_on_the_grid():
+    process = sde.SDE(lambda t, z: torch.where(t < 1, 1.0, 0.0) + 0 * z, None, torch.zeros(1))
+    assert solve(process, [0, 1, 6], 1.0)[0, :, 0].tolist() == pytest.approx([0, 1, 1])

@@ -1,13 +1,16 @@
 """``scan`` and its compiler. Knows nothing of SDEs or Pyro; see docs/architecture.md."""
 
-from .ensemble import ensemble_max, ensemble_sum, ensemble_take
+from .ensemble import ensemble_max, ensemble_search, ensemble_sum, ensemble_take
+from .record import captured_by
 from .scan import EagerFallbackWarning, Tensors, eager, scan
 
 __all__ = [
     "EagerFallbackWarning",
     "Tensors",
+    "captured_by",
     "eager",
     "ensemble_max",
+    "ensemble_search",
     "ensemble_sum",
     "ensemble_take",
     "scan",

@@ -114,6 +114,11 @@ class Builder:
         options = ", ".join(f"{self.vec} {self.lift(x).name}" for x in (yes, no))
         return self.vector(f"select <{self.lanes} x i1> {mask}, {options}")
 
+    def any(self, test: Vector) -> str:
+        """Whether the result of ``Vector.test`` holds in some lane."""
+        bits = self.pure(f"bitcast <{self.lanes} x i1> {self.masks[test.name]} to i{self.lanes}")
+        return self.pure(f"icmp ne i{self.lanes} {bits}, 0")
+
     def broadcast(self, scalar: str) -> Vector:
         first = self.vector(f"insertelement {self.vec} poison, {self.real} {scalar}, i32 0")
         return first.shuffle([0] * self.lanes)

@@ -168,7 +168,7 @@ def run_compiled(
     ]
     differentiating = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
     if differentiating and recording.record.overrides_gradient:
-        raise Unsupported("the step uses torch.no_grad or a custom autograd.Function")
+        raise Unsupported("the step uses a custom autograd.Function")
     plan = kernel.Plan(
         bits,
         packing,

@@ -44,6 +44,21 @@ def ensemble_take(x: Tensor, member: Tensor) -> Tensor:
     return ops.take(x, member.detach(), _size.get())
 
 
+def ensemble_search(share: Tensor, target: Tensor) -> Tensor:
+    """The first member at which the running sum of ``share`` passes each row's ``target``.
+
+    Both are ``[row]``, and targets must not fall within an ensemble. NaN names the row itself.
+    """
+    return ops.search(share.detach(), target.detach(), _size.get())
+
+
+def _search(share: Tensor, target: Tensor, size: int) -> Tensor:
+    running, target = share.reshape(-1, size).cumsum(1), target.reshape(-1, size).contiguous()
+    found = (torch.searchsorted(running, target, right=True) * ~running.isnan()).clamp(max=size - 1)
+    itself = torch.arange(size, device=share.device)
+    return torch.where(target.isnan(), itself, found).flatten().to(share.dtype)
+
+
 def _sum(x: Tensor, size: int, adjoint: bool) -> Tensor:
     return x.unflatten(0, (-1, size)).sum(1).repeat_interleave(size, 0)
 
@@ -73,6 +88,7 @@ for _schema, _function in {
     "sum(Tensor x, int size, bool adjoint) -> Tensor": _sum,
     "max(Tensor x, int size) -> Tensor": _max,
     "take(Tensor x, Tensor member, int size) -> Tensor": _take,
+    "search(Tensor share, Tensor target, int size) -> Tensor": _search,
     "put(Tensor x, Tensor member, int size) -> Tensor": _put,
 }.items():
     _library.impl(_library.define(_schema), _function, "CompositeExplicitAutograd")

@@ -134,6 +134,7 @@ FUNCTIONS: dict[str, Function] = {
     "floor": lambda x: x.intrinsic("floor"),
     "ceil": lambda x: x.intrinsic("ceil"),
     "trunc": lambda x: x.intrinsic("trunc"),
+    "round": lambda x: x.intrinsic("rint"),
     "exp": _exp,
     "expm1": lambda x: x.test("ogt", 30).where(_exp(x) - 1, _moderate_expm1(x)),
     "tanh": _tanh,

@@ -115,10 +115,18 @@ class _Mirror(DispatchMode):
             name = f"{func.namespace}::{name}"
         elif name in _BOOLEAN and results[0].dtype == torch.bool:
             name = _BOOLEAN[name]
-        if name.startswith(("index", "_index")) and any(
-            isinstance(x, Tensor) and x.dtype == torch.bool for x in tree_leaves(args[1])
-        ):
-            raise Unsupported("indexing with a mask has no compiled form; torch.where has")
+        if name.startswith(("index", "_index")) and isinstance(args[1], list | tuple):
+            masks = [x for x in args[1] if x is not None and x.dtype == torch.bool]
+            if masks and name == "index_put" and len(args[1]) == 1 and not args[2].dim():
+                x, [mask], value = views[0][:3]
+                extra = (1,) * (len(x.shape) - len(mask.shape))
+                return [
+                    mask.reshape(mask.shape + extra).where(
+                        value + x if args[3:] == (True,) else value, x
+                    )
+                ]
+            if masks:
+                raise Unsupported("indexing with a mask has no compiled form; torch.where has")
         if name in ("arange", "linspace", "eye"):
             return [self.table(results[0])]
         if name in RULES and "out" not in kwargs:
@@ -163,7 +171,8 @@ def _replay(recording: Recording, sources: list[Tensor]) -> list[Tensor]:
             )
         return [decode(part) for part in item] if isinstance(item, tuple) else item
 
-    for operator, encoded, keywords, slots in record.calls:
+    for operator, encoded, keywords, slots, is_tracked in record.calls:
+        torch.set_grad_enabled(is_tracked)  # the caller's block restores it
         args = decode(encoded)
         kwargs = {key: decode(value) for key, value in keywords}
         name = operator.overloadpacket.__name__

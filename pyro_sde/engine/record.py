@@ -34,8 +34,9 @@ class Slot(NamedTuple):
     dtype: torch.dtype | None = None
 
 
-# An operator, its arguments and keywords with slots for tensors, and the slots of its results.
-Call = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...], tuple[int, ...]]
+# An operator, its arguments and keywords with slots for tensors, the slots of its results, and
+# whether autograd saw it.
+Call = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...], tuple[int, ...], bool]
 
 
 class Signature(NamedTuple):
@@ -103,7 +104,6 @@ class _Recorder(DispatchMode):
         self.captured: list[int] = []
         self.numbers: list[float] = []
         self.calls: list[Call] = []
-        self.differentiating = torch.is_grad_enabled()
         self.overrides_gradient = False
 
     def add(self, tensor: Tensor) -> int:
@@ -123,8 +123,9 @@ class _Recorder(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         number_positions = _number_positions(func)
-        if self.differentiating and not torch.is_grad_enabled() and func.namespace != "pyro_sde":
-            self.overrides_gradient = True
+        is_ours = func.namespace == "pyro_sde"
+        # Only the inside of a custom autograd.Function has forward-mode differentiation off.
+        self.overrides_gradient |= not is_ours and not torch._C._is_fwd_grad_enabled()
         encoded = [self.encode(arg) for arg in args]
         keywords = tuple([(k, self.encode(v)) for k, v in kwargs.items()]) if kwargs else ()
         result = func(*args, **kwargs) if kwargs else func(*args)
@@ -133,7 +134,9 @@ class _Recorder(DispatchMode):
                 encoded[position] = self.lift(func, args, position, result)
         parts = result if isinstance(result, (list, tuple)) else (result,)
         results = tuple([self.add(x) for x in parts if isinstance(x, Tensor)])
-        self.calls.append((func, tuple(encoded), keywords, results))
+        self.calls.append(
+            (func, tuple(encoded), keywords, results, is_ours or torch.is_grad_enabled())
+        )
         return result
 
     def lift(self, func: Any, args: Any, position: int, result: Tensor) -> Any:
@@ -186,6 +189,13 @@ def record_step(step: Step, carry: Tensors, inputs: Tensors) -> Recording:
         overrides_gradient=recorder.overrides_gradient,
     )
     return Recording(record, examples, captures, recorder.numbers, outputs)
+
+
+def captured_by(function: Callable[[Tensor], object], argument: Tensor) -> list[Tensor]:
+    """The tensors that ``function`` reads beside its argument."""
+    with _Recorder([argument]) as recorder:
+        function(argument)
+    return [recorder.tensors[i] for i in recorder.captured]
 
 
 class ExportGuard(TorchFunctionMode):

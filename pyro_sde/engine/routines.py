@@ -111,7 +111,15 @@ def exchange(loops: Loops, node: Node, packing: Packing) -> None:
         wanted = wanted.test("ogt", 0).where(wanted, 0)
         last = packing.chunks * packing.width - 1
         wanted = wanted.test("olt", last).where(wanted, last)
-        with code.loop(0, code.lanes) as lane:
+        # Most steps of a filter resample nothing, and then a lane keeps its own values.
+        places = ", ".join(f"{code.real} {lane % packing.width}.0" for lane in range(code.lanes))
+        own = Vector(code, f"<{places}>") + code.to_real(code.linear((chunk.counter, code.lanes)))
+        moves = code.any(wanted.test("une", own))
+        with code.when(code.pure(f"xor i1 {moves}, true")):
+            for point in loops.points(node.shape[1:]):
+                place, value = loops.address(node.whole, (chunk, *point)), loops.value(source, (chunk, *point))
+                code.store(place, code.load(place) + value if node.detail else value)
+        with code.when(moves), code.loop(0, code.lanes) as lane:
             number = code.emit(f"extractelement {code.vec} {wanted.name}, i64 {lane}")
             first = code.integer("and", lane, -packing.width)
             slot = code.integer("add", first, code.emit(f"fptosi {code.real} {number} to i64"))
@@ -134,4 +142,54 @@ def exchange(loops: Loops, node: Node, packing: Packing) -> None:
                     code.write(written, code.real, code.read(read, code.real))
 
 
-ROUTINES = {"cholesky": cholesky, "solve": solve, "pool": pool, "exchange": exchange}
+# Merges the sorted targets of one ensemble with the running sum of its shares.
+_SEARCH = """
+define internal void @search(ptr %shares, ptr %targets, ptr %members, ptr %out, i64 %span) {{
+start:
+  %first = load {real}, ptr %shares
+  br label %look
+look:
+  %i = phi i64 [0, %start], [%i, %pass], [%next.i, %give]
+  %j = phi i64 [0, %start], [%next.j, %pass], [%j, %give]
+  %sum = phi {real} [%first, %start], [%next.sum, %pass], [%sum, %give]
+  %at.target = getelementptr {real}, ptr %targets, i64 %i
+  %target = load {real}, ptr %at.target
+  %next.j = add i64 %j, 1
+  %is.short = fcmp ole {real} %sum, %target
+  %has.room = icmp slt i64 %next.j, %span
+  %may.pass = and i1 %is.short, %has.room
+  br i1 %may.pass, label %check, label %give
+check:
+  %at.member = getelementptr {real}, ptr %members, i64 %next.j
+  %member = load {real}, ptr %at.member
+  %is.member = fcmp one {real} %member, 0.0
+  br i1 %is.member, label %pass, label %give
+pass:
+  %at.share = getelementptr {real}, ptr %shares, i64 %next.j
+  %share = load {real}, ptr %at.share
+  %next.sum = fadd {real} %sum, %share
+  br label %look
+give:
+  %is.itself = fcmp uno {real} %target, 0.0
+  %found = select i1 %is.itself, i64 %i, i64 %j
+  %number = sitofp i64 %found to {real}
+  %at.out = getelementptr {real}, ptr %out, i64 %i
+  store {real} %number, ptr %at.out
+  %next.i = add i64 %i, 1
+  %more = icmp slt i64 %next.i, %span
+  br i1 %more, label %look, label %done
+done:
+  ret void
+}}"""
+
+
+def search(loops: Loops, node: Node, packing: Packing) -> None:
+    code, span = loops.code, packing.width * packing.chunks
+    code.declarations.add(_SEARCH.format(real=code.real))
+    arrays = [*(loops.buffer(arg.node) for arg in node.args), "%members", loops.buffer(node)]
+    with code.loop(0, packing.lanes * packing.chunks, span) as first:
+        pointers = ", ".join(f"ptr {code.advance(x, code.real, first)}" for x in arrays)
+        code.lines.append(f"call void @search({pointers}, i64 {span})")
+
+
+ROUTINES = {"cholesky": cholesky, "solve": solve, "pool": pool, "exchange": exchange, "search": search}

@@ -314,10 +314,9 @@ def _index(x: View, indices: Sequence[View | None]) -> View:
 def _index_put(
     x: View, indices: Sequence[View | None], values: View, accumulate: bool = False, *_: Any
 ) -> View:
-    if not accumulate:
-        raise Unsupported("assigning through a tensor of indices has no compiled form")
     dim, index, shape = _single_index(x, indices)
-    return _scatter_add(x, dim, index, values.expand(shape).reshape(index.shape))
+    put = _scatter_add if accumulate else _scatter
+    return put(x, dim, index, values.expand(shape).reshape(index.shape))
 
 
 @rule("linalg_cholesky_ex")
@@ -349,6 +348,9 @@ def _across_ensemble(kind: str, detail: Any, x: View, *others: View) -> View:
 
 RULES["pyro_sde::sum"] = lambda x, size, adjoint: _across_ensemble("pool", ("add", adjoint), x)
 RULES["pyro_sde::max"] = lambda x, size: _across_ensemble("pool", ("maximum", False), x)
+RULES["pyro_sde::search"] = lambda share, target, size: _across_ensemble(
+    "search", None, *(x.graph.store(x).whole for x in (share, target))
+)
 for _name, _is_adjoint in {"pyro_sde::take": False, "pyro_sde::put": True}.items():
     RULES[_name] = lambda x, member, size, adjoint=_is_adjoint: _across_ensemble(
         "exchange", adjoint, x.graph.store(x).whole, member

@@ -55,12 +55,22 @@ def read_at(path: Path, solved: Solved, times: Tensor) -> Tensors:
 
     Each is ``[draw, series, time, state | channel]``, with NaN before the series starts.
     """
+    times = times.contiguous()
     started = times >= path.starts[:, None] - TOLERANCE * path.dt
     if path.is_discrete:
         check_whole_steps((times - path.starts[:, None])[started], path.dt)
     grid, solved = _extend(path, solved, times[:, -1])
     slack = (10 if path.is_discrete else 1) * TOLERANCE * path.dt
     step = torch.searchsorted(grid.times, times - slack).clamp(max=grid.dt.shape[1] - 1)
+    # The second of a repeated time is the data's second row at that time, and so on.
+    repeat = torch.arange(times.shape[1]) - torch.searchsorted(times, times)
+    rows_so_far = (grid.row >= 0).cumsum(1)
+    later = torch.searchsorted(rows_so_far, rows_so_far.gather(1, step) + repeat).clamp(
+        max=grid.dt.shape[1] - 1
+    )
+    step = torch.where(
+        (repeat > 0) & (grid.times.gather(1, later) <= times + slack), later.maximum(step), step
+    )
     early, dt = grid.times.gather(1, step) - times, grid.dt.gather(1, step)
     inside = started & (early > slack) & (dt > 0)
     draws = solved.first.shape[1]
@@ -94,15 +104,11 @@ def read_at(path: Path, solved: Solved, times: Tensor) -> Tensors:
         z[inside] = law.at(noise).unflatten(0, (-1, draws))
 
     z[~started] = torch.nan
-    found = {path.name: z}
-    usable = z.isfinite().all(-1)
-    inputs = {
-        key: x[usable[started].flatten()] for key, x in for_each_draw(inputs_at(started)).items()
-    }
+    found, inputs = {path.name: z}, for_each_draw(inputs_at(started))
     for emission in path.emissions:
-        found[emission.name] = z.new_full((*usable.shape, len(emission.channels)), torch.nan)
-        if usable.any():
-            found[emission.name][usable] = emission.sample(z[usable], inputs)
+        found[emission.name] = z.new_full((*z.shape[:3], len(emission.channels)), torch.nan)
+        drawn = emission.sample(z[started].flatten(0, 1), inputs)
+        found[emission.name][started] = drawn.view(-1, draws, len(emission.channels))
     return {name: x.movedim(2, 0) for name, x in found.items()}
 
 

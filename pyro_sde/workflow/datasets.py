@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyro_sde.engine import Tensors
 from pyro_sde.inference.joint import ordinary_sites
 from pyro_sde.series import TimeSeries
 
@@ -29,7 +30,7 @@ def _time_coordinates(times: Tensor, listed: Tensor) -> dict[str, Any]:
 
 def to_dataset(found: Draws, data: TimeSeries, times: Tensor, lengths: Tensor) -> xr.Dataset:
     listed = torch.arange(times.shape[1]) < lengths[:, None]
-    coords = {"draw": np.arange(len(found.log_weight)), "series": _index(data.ids)}
+    coords = {"draw": np.arange(len(found.log_likelihood)), "series": _index(data.ids)}
     coords |= _time_coordinates(times, listed)
     variables: dict[str, Any] = {}
 
@@ -63,22 +64,49 @@ def to_dataset(found: Draws, data: TimeSeries, times: Tensor, lengths: Tensor) -
     return xr.Dataset(variables, coords)
 
 
-def to_arviz(found: Draws, data: TimeSeries) -> Any:
+def of_sites(values: Tensors) -> xr.Dataset:
+    """From ``[draw, ...]`` for each site."""
+    return xr.Dataset(
+        {
+            name: (("draw", *(f"{name}_dim_{i}" for i in range(x.dim() - 1))), x.numpy())
+            for name, x in values.items()
+        }
+    )
+
+
+def to_arviz(posterior: Draws, prior: Draws, stats: Tensors, data: TimeSeries, chains: int) -> Any:
     """An ``InferenceData`` for ArviZ 0.x, and a ``DataTree`` for 1.x.
 
-    There is one chain: the draws are independent, and R-hat would say nothing about them.
+    Without MCMC there is one chain, since R-hat would say nothing about such draws.
     """
     import arviz as az
 
-    everything = to_dataset(found, data, data.times, data.lengths).expand_dims(chain=[0])
-    emissions = [e for path, _ in found.example.paths for e in path.emissions]
-    names = [emission.name for emission in emissions]
-    observed = everything[names].isel(chain=0, draw=0, drop=True)
-    groups = {
-        "posterior": everything[[name for name in everything.data_vars if name not in names]],
-        "posterior_predictive": everything[names],
-        "observed_data": observed.copy(data={e.name: e.values.numpy() for e in emissions}),
-    }
+    def in_chains(found: xr.Dataset, count: int) -> xr.Dataset:
+        size = found.sizes["draw"] // count
+        cut = [
+            found.isel(draw=slice(i * size, (i + 1) * size)).assign_coords(draw=np.arange(size))
+            for i in range(count)
+        ]
+        return xr.concat(
+            cut, pd.Index(range(count), name="chain"), coords="minimal", compat="override"
+        )
+
+    emissions = [e for path, _ in posterior.example.paths for e in path.emissions]
+    names, groups = [emission.name for emission in emissions], {}
+    for group, draws, count in (("prior", prior, 1), ("posterior", posterior, chains)):
+        found = in_chains(to_dataset(draws, data, data.times, data.lengths), count)
+        groups[group] = found[[name for name in found.data_vars if name not in names]]
+        groups[f"{group}_predictive"] = found[names]
+    observed = found[names].isel(chain=0, draw=0, drop=True)
+    groups["observed_data"] = observed.copy(data={e.name: e.values.numpy() for e in emissions})
+    # One term for each series, with its path and random effects integrated out, as LOO needs.
+    terms = (("draw", "series"), posterior.log_likelihood.numpy())
+    name = names[0] if len(names) == 1 else "data"
+    groups["log_likelihood"] = in_chains(
+        xr.Dataset({name: terms}, {"series": found.series.to_numpy()}), chains
+    )
+    stats = stats | {"log_likelihood_estimate": posterior.log_likelihood.sum(1)}
+    groups["sample_stats"] = in_chains(of_sites(stats), chains)
     if int(az.__version__.split(".")[0]) < 1:
         return az.InferenceData(**groups)
     return xr.DataTree.from_dict(groups)

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from pyro import poutine
 from torch import Tensor
 
 from pyro_sde.engine import Tensors
+from pyro_sde.grid import TOLERANCE, take
+from pyro_sde.inference import NonFiniteError
+from pyro_sde.inference.filtering import causal_filter
 from pyro_sde.inference.fivo import Resampling
 from pyro_sde.inference.joint import (
     Joint,
@@ -18,169 +21,209 @@ from pyro_sde.inference.joint import (
     trace_guide,
     trace_model,
 )
+from pyro_sde.inference.latents import setting
 from pyro_sde.inference.loop import Noise, run_particles
-from pyro_sde.inference.objective import NonFiniteError
 from pyro_sde.paths import Path
 from pyro_sde.plate import NAME
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 
 from .bridge import Solved, read_at
+from .likelihood import Likelihood, parts, site_weights
 
 _BUDGET = 20_000_000  # numbers that one run of the loop may hold
 MAX_VALUES = 1_000_000_000  # in one result
+_FILTER_REPLICAS = 128
 
-# For each path: its sites' values, and its log evidence ``[draw, series]``.
+# For each path: its sites' values, and its log evidence.
 Run = Joint[tuple[Tensors, Tensor]]
 
 
 class Draws(NamedTuple):
     """Attributes:
     values: For each site, ``[draw, ...]``.
-    log_likelihood: ``[draw, series]``: of each series given that draw's global sites, with its
-        path and random effects integrated out by importance sampling.
-    log_weight: ``[draw]``: the global sites' prior-to-guide ratio.
+    log_likelihood: ``[draw, series]``: of each series given that draw's global sites.
     example: One of the runs, for its sites' shapes and names.
     """
 
     values: Tensors
     log_likelihood: Tensor
-    log_weight: Tensor
     example: Run
 
 
-def _trace_back(ancestors: Tensor, chosen: Tensor) -> Tensor:
-    """``[step, series, filter, 1]``: the member that each chosen particle was at each step."""
-    lineage, member = ancestors.numpy().astype(int), chosen.numpy()
-    found = torch.empty(len(lineage), *chosen.shape, dtype=torch.long)
-    for step in reversed(range(len(lineage))):
-        member = np.take_along_axis(lineage[step], member, -1)
-        found[step] = torch.from_numpy(member)
-    return found
+def _draws_of(joint: Run, count: int, log_likelihood: Tensor) -> Draws:
+    values = {
+        name: site["value"].detach().expand(count, *site["value"].shape)
+        for name, site in ordinary_sites(joint.model_trace).items()
+        if not site["is_observed"] or site["infer"].get("_deterministic")
+    }
+    for _, (found, _) in joint.paths:
+        values |= found
+    return Draws(values, log_likelihood.expand(count, -1), joint)
 
 
-def _filter(
-    path: Path, proposal: Proposal, count: int, particles: int, times: Tensor | None
-) -> tuple[Tensors, Tensor]:
-    resampling = Resampling(path, particles, count)
-    noise = Noise.draw(path, count * particles)
-    found = run_particles(path, proposal, noise, resampling, keep_paths=times is not None)
-    log_evidence = resampling.log_evidence(found).T
+def _check_explained(path: Path, log_evidence: Tensor) -> None:
     if not log_evidence.isfinite().all():
         series = path.data.ids[int((~log_evidence.isfinite()).any(0).int().argmax())]
         raise NonFiniteError(
             f"No path of {path.name!r} explains series {series!r}: the solver diverged, or the "
             "model rules out one of its values. Try a smaller dt, or more particles."
         )
-    if times is None:
-        return {}, log_evidence
-    weights = resampling.log_weights(found).softmax(-1)
-    chosen = weights.flatten(0, 1).multinomial(1).view(-1, count, 1)
-    members = _trace_back(found.steps["ancestor"].unflatten(2, (count, -1)), chosen)
-
-    def pick(x: Tensor, member: Tensor) -> Tensor:
-        return x.unflatten(-2, (count, -1)).take_along_dim(member[..., None], -2).squeeze(-2)
-
-    solved = Solved(
-        pick(found.start.state, members[0]),
-        pick(found.steps["state"], members),
-        pick(found.steps["noise"], members),
-    )
-    return read_at(path, solved, times), log_evidence
 
 
-def posterior(
-    model: Program,
-    guide: Program,
-    data: TimeSeries,
-    times: Tensor | None,
-    draws: int,
-    particles: int,
-) -> Draws:
-    """Each draw is one path of a particle filter of its own, so draws are independent."""
-
-    def run(count: int) -> Run:
-        return run_joint(model, guide, lambda p, q: _filter(p, q, count, particles, times), data)
-
-    return _collect(run, len(data), draws, particles)
+def _simulate(
+    path: Path, count: int, times: Tensor, restarts: Tensor | None = None, ahead: bool = False
+) -> Tensors:
+    noise = Noise.draw(path, count)
+    first = path.start(Proposal(), noise.initial).state
+    found = path.solve(first, noise.steps, restarts=restarts)
+    states = found["state"]
+    if restarts is not None and not ahead:
+        states = torch.where(restarts.isnan(), states, restarts)
+    return read_at(path, Solved(first, states, found["noise"]), times)
 
 
-def new_series(
-    model: Program, guide: Program, fitted: TimeSeries, blank: TimeSeries, draws: int
-) -> Draws:
-    """Simulations with the global sites as the guide has them for ``fitted``."""
+class Sampler:
+    """Args:
+    points: ``[draw, coordinate]``: the global sites of each draw; None to ask the guide.
+    """
 
-    def simulate(path: Path, count: int) -> tuple[Tensors, Tensor]:
-        noise = Noise.draw(path, count)
-        first = path.start(Proposal(), noise.initial).state
-        found = path.solve(first, noise.steps)
-        values = read_at(path, Solved(first, found["state"], found["noise"]), blank.times)
-        return values, first.new_zeros(count, len(blank))
+    def __init__(self, model: Program, guide: Program, draws: int, points: Tensor | None) -> None:
+        self.model, self.guide, self.draws, self.points = model, guide, draws, points
 
-    def run(count: int) -> Run:
-        trace, _ = trace_guide(guide, fitted)
+    def smooth(self, data: TimeSeries, times: Tensor, particles: int) -> Draws:
+        """Each draw is one path of a particle filter of its own, so draws are independent."""
+        shared, effects = parts(self.guide)
+        likelihood = Likelihood(self.model, self.guide, data, particles)
+
+        def one_path(path: Path, proposal: Proposal, count: int) -> tuple[Tensors, Tensor]:
+            resampling = Resampling(path, particles, count)
+            found = run_particles(
+                path, proposal, Noise.draw(path, count * particles), resampling, True
+            )
+            log_evidence = resampling.log_evidence(found).T
+            _check_explained(path, log_evidence)
+            chosen = resampling.log_weights(found).softmax(-1).flatten(0, 1).multinomial(1)
+            start, states, noise = resampling.trace_back(found, chosen.view(-1, count))
+            return read_at(path, Solved(start.state, states, noise), times), log_evidence
+
+        def run(count: int, point: Tensor | None) -> Draws:
+            estimate = likelihood(point) if effects else None
+            point = shared.latest if estimate and shared else point
+            with (
+                setting(shared, pinned=point),
+                setting(effects, pinned=estimate and likelihood.draw_effects(estimate)),
+            ):
+                joint = run_joint(self.model, self.guide, lambda p, q: one_path(p, q, count), data)
+            own = site_weights(joint, len(data))[1] + sum(found for _, (_, found) in joint.paths)
+            return _draws_of(joint, count, estimate.log_likelihood if estimate else own)
+
+        return self._collect(run, particles)
+
+    def simulate(self, fitted: TimeSeries | None, blank: TimeSeries) -> Draws:
+        """With the global sites as they are for ``fitted`` or, without that, from the prior."""
+
+        def run(count: int, point: Tensor | None) -> Draws:
+            trace = poutine.Trace() if fitted is None else self._shared_trace(fitted, point)
+            nothing = torch.zeros(len(blank))
+            joint = trace_model(
+                self.model, trace, lambda p: (_simulate(p, count, blank.times), nothing), blank
+            )
+            return _draws_of(joint, count, nothing)
+
+        return self._collect(run, 1)
+
+    def filter(
+        self,
+        fitted: TimeSeries,
+        data: TimeSeries,
+        times: Tensor,
+        particles: int,
+        ahead: bool = False,
+    ) -> Draws:
+        """Each time's own marginal. With ``ahead``, before that time's observation is seen.
+
+        Random effects come from the prior, and are weighed by the evidence up to each time.
+        """
+        nodes = trace_guide(self.guide, fitted)[0].nodes.values()
+        has_effects = any(
+            x["type"] == "sample" and is_per_series(x) and "pyro_sde" not in x["infer"]
+            for x in nodes
+        )
+        replicas, series = _FILTER_REPLICAS if has_effects else 1, torch.arange(len(data))
+        repeated, times = data[series.repeat(replicas)], times.repeat(replicas, 1)
+
+        def one_path(path: Path, count: int) -> tuple[Tensors, Tensor]:
+            found = causal_filter(
+                path, max(4, particles // replicas * 2) if has_effects else particles
+            )
+            if not has_effects:
+                _check_explained(path, found.log_evidence[-1:])
+            running = found.weights.nan_to_num().cumsum(-1)
+            chosen = torch.searchsorted(running, torch.rand(*running.shape[:2], count).to(running))
+            restarts = found.states.take_along_dim(
+                chosen.clamp(max=running.shape[-1] - 1)[..., None], 2
+            )
+            observed = path.grid.observed
+            restarts = restarts.masked_fill(~observed.T[..., None, None], torch.nan)
+            slack = TOLERANCE * path.dt * (-1 if ahead else 1)
+            reached = torch.searchsorted(path.grid.times, times + slack, right=True) - 1
+            latest = torch.where(observed, torch.arange(observed.shape[1]), -1).cummax(1).values
+            so_far = take(found.log_evidence.T, take(latest, reached, -1), 0)
+            return _simulate(path, count, times, restarts, ahead), so_far
+
+        def run(count: int, point: Tensor | None) -> Draws:
+            trace = self._shared_trace(fitted, point)
+            joint = trace_model(self.model, trace, lambda path: one_path(path, count), repeated)
+            found = _draws_of(joint, count, torch.zeros(len(data)))
+            if not has_effects:
+                return found
+            so_far = sum(x for _, (_, x) in joint.paths).nan_to_num(-1e300, -1e300, -1e300)  # type: ignore[union-attr]
+            weights = so_far.view(replicas, -1).T.softmax(-1)
+            rows = weights.multinomial(1).view(len(data), -1) * len(data) + series[:, None]
+            sites = ordinary_sites(joint.model_trace)
+            values = {
+                k: x for k, x in found.values.items() if k in sites and not is_per_series(sites[k])
+            }
+            values |= {
+                k: x.take_along_dim(rows[None, ..., None], 1)
+                for k, x in found.values.items()
+                if k not in sites
+            }
+            return found._replace(values=values)
+
+        return self._collect(run, 1)
+
+    def _shared_trace(self, fitted: TimeSeries, point: Tensor | None) -> poutine.Trace:
+        with setting(parts(self.guide)[0], pinned=point):
+            trace, _ = trace_guide(self.guide, fitted)
         for name, site in list(trace.nodes.items()):
             if name == NAME or (site["type"] == "sample" and is_per_series(site)):
                 trace.remove_node(name)
-        return trace_model(model, trace, lambda path: simulate(path, count), blank)
+        return trace
 
-    return _collect(run, len(blank), draws, 1)
-
-
-def _affordable(joint: Run, particles: int) -> int:
-    held = sum(
-        path.grid.dt.numel() * particles * (3 * path.state_size + 5)
-        + 8 * sum(x[0].numel() for x in values.values())
-        for path, (values, _) in joint.paths
-    )
-    return max(1, _BUDGET // max(1, held))
-
-
-@torch.no_grad()
-def _collect(run: Callable[[int], Run], series: int, draws: int, particles: int) -> Draws:
-    """Run the guide and the model until there are enough draws."""
-    if draws < 1 or particles < 1:
-        raise ValueError(f"draws and particles must be at least 1, not {draws} and {particles}.")
-    parts: list[Draws] = []
-    done, count = 0, 1
-    while done < draws:
-        joint = run(count)
-        sites = ordinary_sites(joint.model_trace)
-        shown = {
-            k: s
-            for k, s in sites.items()
-            if not s["is_observed"] or s["infer"].get("_deterministic")
-        }
-        values = {
-            name: s["value"].detach().expand(count, *s["value"].shape) for name, s in shown.items()
-        }
-        log_likelihood, log_weight = (
-            torch.zeros(count, series).double(),
-            torch.zeros(count).double(),
+    @torch.no_grad()
+    def _collect(self, run: Callable[[int, Tensor | None], Draws], particles: int) -> Draws:
+        found: list[Draws] = []
+        done, count = 0, 1
+        while done < self.draws:
+            part = run(count, None if self.points is None else self.points[done])
+            joint, size = part.example, sum(x[0].numel() for x in part.values.values())
+            if self.draws * size > MAX_VALUES:
+                raise ValueError(
+                    f"{self.draws} draws would hold over {MAX_VALUES:,} numbers. Ask for fewer "
+                    "draws, series or times."
+                )
+            found.append(part._replace(example=found[0].example) if found else part)
+            done += count
+            # Draws can share a run only if they need not differ in any ordinary site.
+            if all(site["is_observed"] for site in ordinary_sites(joint.model_trace).values()):
+                held = sum(
+                    p.grid.dt.numel() * particles * (3 * p.state_size + 5) for p, _ in joint.paths
+                )
+                count = min(max(1, _BUDGET // (1 + held + 8 * size)), self.draws - done)
+        return Draws(
+            {name: torch.cat([part.values[name] for part in found]) for name in found[0].values},
+            torch.cat([part.log_likelihood for part in found]),
+            found[0].example,
         )
-        for _, (found, log_evidence) in joint.paths:
-            values |= found
-            log_likelihood += log_evidence
-        for site, term in joint.site_terms():
-            if is_per_series(site):
-                log_likelihood += term.reshape(-1, series).sum(0)
-            else:
-                log_weight += term.sum()
-        if not parts and draws * sum(x.numel() for x in values.values()) > MAX_VALUES:
-            raise ValueError(
-                f"{draws} draws would hold over {MAX_VALUES:,} numbers. Ask for fewer draws, "
-                "series or times."
-            )
-        parts.append(
-            Draws(values, log_likelihood, log_weight, parts[0].example if parts else joint)
-        )
-        done += count
-        # Draws can share a run only if they need not differ in any ordinary site.
-        if all(site["is_observed"] for site in sites.values()):
-            count = min(_affordable(joint, particles), draws - done)
-    return Draws(
-        {name: torch.cat([part.values[name] for part in parts]) for name in parts[0].values},
-        torch.cat([part.log_likelihood for part in parts]),
-        torch.cat([part.log_weight for part in parts]),
-        parts[0].example,
-    )

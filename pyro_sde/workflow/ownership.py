@@ -9,6 +9,8 @@ import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyro_sde.parameters import behind
+
 
 class Parameters(Messenger):
     """A private parameter store.
@@ -24,10 +26,9 @@ class Parameters(Messenger):
         self.is_open = False
 
     def _pyro_post_param(self, msg: dict[str, Any]) -> None:
-        value = msg["value"]
-        leaf = value.unconstrained() if hasattr(value, "unconstrained") else value
-        if leaf.is_leaf and leaf not in self.other_values:
-            self.other_values[leaf] = leaf.detach().clone()
+        for leaf in behind(msg["value"]):
+            if leaf not in self.other_values:
+                self.other_values[leaf] = leaf.detach().clone()
 
     def trainable(self) -> list[Tensor]:
         return [leaf for leaf in self.other_values if leaf.requires_grad]

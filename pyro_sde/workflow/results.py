@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,15 +12,25 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyro_sde.arrays import pad_times, per_series
-from pyro_sde.inference import Guide, Objective, RenyiELBO
-from pyro_sde.inference.joint import Program, is_per_series, ordinary_sites, trace_guide
+from pyro_sde.arrays import as_numbers, pad_times, per_series
+from pyro_sde.dynamics import Diffusion
+from pyro_sde.engine import Tensors
+from pyro_sde.inference import FIVO, Objective
+from pyro_sde.inference.joint import Program, is_per_series, ordinary_sites, run_joint, trace_guide
+from pyro_sde.inference.latents import setting
 from pyro_sde.inference.renyi import renyi_mean
+from pyro_sde.laws import Law, unvalidated
+from pyro_sde.paths import Path
 from pyro_sde.series import TimeSeries
+from pyro_sde.sites import rows_at
 
-from . import draws as sampling
-from .optimise import optimise
+from . import diagnostics
+from .draws import Sampler
+from .likelihood import Likelihood, parts
+from .optimise import Pace, train
 from .ownership import Parameters, seeded
+from .posterior import Posterior, Shape, importance_sample
+from .stepsize import step_error
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -40,15 +50,24 @@ class Fit:
         objective: What was optimised.
         data: The training data.
         losses: At each step; NaN where a step was not finite and was skipped.
+        notes: What ``fit`` chose and found.
     """
 
-    model: Program = field(repr=False)
-    guide: Program = field(repr=False)
+    model: Program
+    guide: Program
     objective: Objective
     data: TimeSeries
-    _parameters: Parameters = field(repr=False)
-    losses: list[float] = field(repr=False)
+    _parameters: Parameters
+    _model_parameters: list[Tensor]
     seed: int | None
+    losses: list[float] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    corrected: Posterior | None = None
+    has_settled: bool | None = None
+    reads_later_inputs: bool = False
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"Fit to {self.data!r}", *self.notes])
 
     def scope(self) -> AbstractContextManager[None]:
         """Inside this, ``pyro.param`` and the model's networks hold the fitted values."""
@@ -59,6 +78,24 @@ class Fit:
         """A copy of every fitted ``pyro.param``, constrained."""
         with self.scope():
             return {name: x.detach().clone() for name, x in pyro.get_param_store().items()}
+
+    def posterior(self, draws: int = 1000, *, seed: int | None = None) -> xr.Dataset:
+        """Draws of the global sites alone, which is quick."""
+        from .datasets import of_sites
+
+        with self._query(seed), torch.no_grad():
+            points, shared = self._sampler(draws).points, parts(self.guide)[0]
+            if points is not None and shared is not None:
+                return of_sites(shared.values(points))
+            found = [ordinary_sites(trace_guide(self.guide, self.data)[0]) for _ in range(draws)]
+        names = [
+            k
+            for k, x in found[0].items()
+            if not is_per_series(x) and not x["infer"].get("is_auxiliary")
+        ]
+        return of_sites(
+            {name: torch.stack([sites[name]["value"] for sites in found]) for name in names}
+        )
 
     def smooth(
         self,
@@ -72,9 +109,31 @@ class Fit:
         """Draws of every site at ``times``, by default the data's own, given all of the data."""
         from .datasets import to_dataset
 
-        data = self._adopt(data)
-        grid, lengths = (data.times, data.lengths) if times is None else pad_times(times, len(data))
-        return to_dataset(self._posterior(data, grid, draws, particles, seed), data, grid, lengths)
+        data, grid, lengths = self._adopt_times(data, times)
+        with self._query(seed), self._refitted(data):
+            return to_dataset(
+                self._sampler(draws, particles).smooth(data, grid, particles), data, grid, lengths
+            )
+
+    def filter(
+        self,
+        data: TimeSeries,
+        times: Any = None,
+        *,
+        draws: int = 200,
+        particles: int = 512,
+        seed: int | None = None,
+    ) -> xr.Dataset:
+        """Draws at each of ``times``, given the data up to and at that time.
+
+        Each time's draws come from one filter, and are independent of those at other observations.
+        """
+        from .datasets import to_dataset
+
+        data, grid, lengths = self._adopt_times(data, times)
+        with self._query(seed):
+            found = self._sampler(draws, particles).filter(self.data, data, grid, particles)
+        return to_dataset(found, data, grid, lengths)
 
     def forecast(
         self,
@@ -99,7 +158,13 @@ class Fit:
         origin = latest if origin is None else per_series(origin, len(data), "origin")
         if (origin > first).any():
             raise ValueError("times must not be before origin. For earlier times, use smooth().")
-        return self.smooth(data.until(origin), times, draws=draws, particles=particles, seed=seed)
+        return self.smooth(
+            data.until(origin, keep_times=self.reads_later_inputs),
+            times,
+            draws=draws,
+            particles=particles,
+            seed=seed,
+        )
 
     def simulate(
         self, times: Any, *, series: int | None = None, draws: int = 200, seed: int | None = None
@@ -110,7 +175,7 @@ class Fit:
         blank = TimeSeries.unobserved(times, self.data.channels, series)
         blank = blank.replace(scales=self.data.scales)
         with self._query(seed):
-            found = sampling.new_series(self.model, self.guide, self.data, blank, draws)
+            found = self._sampler(draws).simulate(self.data, blank)
         return to_dataset(found, blank, blank.times, blank.lengths)
 
     def log_evidence(
@@ -118,12 +183,41 @@ class Fit:
     ) -> float:
         """An estimate of ``log p(data)``, with every latent site integrated over its prior.
 
-        It is the log of an unbiased estimate, so on average it is too low.
+        It is the log of an unbiased estimate, so on average it is too low. With global sites it
+        takes as many draws as importance sampling needs.
         """
-        found = self._posterior(self._adopt(data), None, draws, particles, seed)
-        if found.log_weight.any():
-            return float(renyi_mean(found.log_weight + found.log_likelihood.sum(1), 0))
-        return float(renyi_mean(found.log_likelihood.T, 0).sum())
+        data = self._adopt(data)
+        with self._query(seed), self._refitted(data, also_shared=True):
+            likelihood, shared = (
+                Likelihood(self.model, self.guide, data, particles),
+                parts(self.guide)[0],
+            )
+            if shared is not None:
+                found = self.corrected
+                if found is None or found.is_mcmc or not _same(data, self.data):
+                    found, _ = importance_sample(
+                        likelihood, Shape(*(x.detach() for x in shared.moments())), False
+                    )
+                return float(renyi_mean(found.log_weights[0], 0))
+            estimates = [likelihood(None) for _ in range(draws)]
+        if len({float(x.log_prior) for x in estimates}) > 1:
+            return float(renyi_mean(torch.tensor([x.log_joint for x in estimates]), 0))
+        each = renyi_mean(torch.stack([x.log_likelihood for x in estimates], 1), 0)
+        return float(each.sum() + estimates[0].log_prior)
+
+    def drift(self, z: Any, t: float = 0.0, **options: Any) -> xr.DataArray:
+        """The drift at the states ``z`` ``[point, state]``, for each of the user's units of time.
+
+        Options: ``path``, the name of one; ``series``, the position of the training series whose
+        inputs to use, by default 0; ``draws``; ``seed``.
+        """
+        return self._field(Diffusion.velocity, ("state",), z, t, **options)
+
+    def diffusion(self, z: Any, t: float = 0.0, **options: Any) -> xr.DataArray:
+        """As ``drift``, for the diffusion as a ``[state, noise]`` matrix."""
+        return self._field(
+            lambda x, z, step: Law(z, x.scale(z, step)).matrix, ("state", "noise"), z, t, **options
+        )
 
     def to_arviz(
         self,
@@ -133,11 +227,116 @@ class Fit:
         particles: int = 16,
         seed: int | None = None,
     ) -> Any:
-        """The posterior for ``data``, by default the training data, as ArviZ reads it."""
+        """The posterior for ``data``, by default the training data, as ArviZ reads it.
+
+        After MCMC, each chain is thinned to ``draws``.
+        """
         from .datasets import to_arviz
 
+        data, found = self._adopt(self.data if data is None else data), self.corrected
+        chains = 1 if found is None else len(found.points)
+        with self._query(seed), self._refitted(data):
+            sampler, stats = self._sampler(draws, particles), {}
+            prior = Sampler(self.model, self.guide, draws, None).simulate(None, data.blank())
+            if found is not None:
+                chosen = found.choose(chains * draws)
+                sampler = Sampler(
+                    self.model, self.guide, len(chosen), found.points.flatten(0, 1)[chosen]
+                )
+                stats = {name: x.flatten()[chosen] for name, x in found.stats.items()}
+            return to_arviz(sampler.smooth(data, data.times, particles), prior, stats, data, chains)
+
+    def diagnose(
+        self, data: TimeSeries | None = None, *, seed: int | None = None
+    ) -> diagnostics.Diagnosis:
+        """Check the guide, the parameters' draws, the intervals and the solver's step.
+
+        The guide and the intervals are checked on up to 16 series of ``data``, by default the
+        training data.
+        """
         data = self._adopt(self.data if data is None else data)
-        return to_arviz(self._posterior(data, data.times, draws, particles, seed), data)
+        some = data[torch.linspace(0, len(data) - 1, min(len(data), 16)).long()]
+        with self._query(seed):
+            with self._refitted(data):
+                found = diagnostics.check_paths(self.model, self.guide, some)
+            if parts(self.guide)[0] is not None:
+                found.checks.update(diagnostics.check_parameters(self.corrected))
+            predicted = self._sampler(59).filter(self.data, some, some.times, 256, ahead=True)
+            found.checks["interval coverage"] = diagnostics.check_coverage(predicted)
+            is_network = sum(x.numel() for x in self._model_parameters) > 64
+            if not is_network and not all(path.is_discrete for path, _ in predicted.example.paths):
+                error = step_error(self.model, self.guide, self.data, self._model_parameters)
+                found.checks["solver step"] = diagnostics.check_step(error)
+        if self.has_settled is not None:
+            advice = "Pass more steps=, or better first values for the parameters."
+            found.checks["convergence"] = diagnostics.Check(
+                len(self.losses), self.has_settled, "steps", advice
+            )
+        return found
+
+    def _field(
+        self,
+        function: Callable[[Diffusion, Tensor, Tensors], Tensor],
+        axes: tuple[str, ...],
+        z: Any,
+        t: float,
+        *,
+        path: str | None = None,
+        series: int = 0,
+        draws: int = 100,
+        seed: int | None = None,
+    ) -> xr.DataArray:
+        import xarray as xr
+
+        def evaluate(found: Path, proposal: object) -> Tensor | None:
+            if found.name != (path or found.name) or not isinstance(found.dynamics, Diffusion):
+                return None
+            states = as_numbers(z, "z").to(found.dtype)
+            states = (
+                states[:, None]
+                if states.dim() == 1 == found.state_size
+                else torch.atleast_2d(states)
+            )
+            if states.shape[1:] != (found.state_size,):
+                raise ValueError(
+                    f"z must be [point, {found.state_size}], not {list(states.shape)}."
+                )
+            step = (found.grid.times[series] < t).sum().clamp(max=found.grid.dt.shape[1] - 1)
+            inputs = rows_at(
+                found.inputs, torch.full((len(states),), series), step.expand(len(states))
+            )
+            with unvalidated():
+                return function(
+                    found.dynamics, states, inputs | {"t": torch.full_like(inputs["t"], t)}
+                )
+
+        values = []
+        with self._query(seed), torch.no_grad():
+            points = self._sampler(draws).points
+            for i in range(draws):
+                with setting(parts(self.guide)[0], pinned=None if points is None else points[i]):
+                    found = [
+                        x
+                        for _, x in run_joint(self.model, self.guide, evaluate, self.data).paths
+                        if x is not None
+                    ]
+                if len(found) != 1:
+                    raise ValueError(f"path={path!r} must name one SDE of the model.")
+                values += found
+        return xr.DataArray(torch.stack(values).numpy(), dims=("draw", "point", *axes))
+
+    def _sampler(self, draws: int, particles: int = 1) -> Sampler:
+        if draws < 1 or particles < 1:
+            raise ValueError(
+                f"draws and particles must be at least 1, not {draws} and {particles}."
+            )
+        found = self.corrected
+        points = None if found is None else found.points.flatten(0, 1)[found.choose(draws)]
+        return Sampler(self.model, self.guide, draws, points)
+
+    def _adopt_times(self, data: TimeSeries, times: Any) -> tuple[TimeSeries, Tensor, Tensor]:
+        data = self._adopt(data)
+        return data, *((data.times, data.lengths) if times is None else pad_times(times, len(data)))
 
     def _adopt(self, data: TimeSeries) -> TimeSeries:
         """``data`` with the channels in the fitted order, and the fitted scales."""
@@ -158,39 +357,14 @@ class Fit:
         with seeded(self.seed if seed is None else seed), self.scope():
             yield
 
-    def _posterior(
-        self, data: TimeSeries, times: Tensor | None, draws: int, particles: int, seed: int | None
-    ) -> sampling.Draws:
-        with self._query(seed), self._effects_for(data):
-            return sampling.posterior(self.model, self.guide, data, times, draws, particles)
-
     @contextmanager
-    def _effects_for(self, data: TimeSeries) -> Iterator[None]:
+    def _refitted(self, data: TimeSeries, also_shared: bool = False) -> Iterator[None]:
         """Fitted random effects describe the training series in full; other data need their own."""
-        guide = self.guide
+        guide, (shared, effects) = self.guide, parts(self.guide)
         if _same(data, self.data):
             yield
-        elif isinstance(guide, Guide) and guide.effects is not None:
-            fitted, guide.effects = guide.effects, copy.deepcopy(guide.effects)
-            guide.effects.reset(len(data))
-            parameters = list(guide.effects.parameters())
-            try:
-                optimise(
-                    RenyiELBO(),
-                    self.model,
-                    guide,
-                    data,
-                    lambda: parameters,
-                    steps=300,
-                    learning_rate=0.1,
-                    batch_size=len(data),
-                    progress=False,
-                )
-                yield
-            finally:
-                guide.effects = fitted
-                self._parameters.forget(parameters)
-        else:
+            return
+        if effects is None:
             with torch.no_grad():
                 sites = ordinary_sites(trace_guide(guide, self.data)[0])
             if names := [name for name, site in sites.items() if is_per_series(site)]:
@@ -198,12 +372,29 @@ class Fit:
                     f"This guide's {names} were fitted to the whole of the training series, and do "
                     "not hold for other data. Fit with the default guide, which infers them anew."
                 )
-            yield
+        fresh: dict[str, Any] = {}
+        if effects is not None:
+            fresh["effects"] = copy.deepcopy(effects)
+            fresh["effects"].reset(data.population)
+        if shared is not None and also_shared:
+            fresh |= {"shared": copy.deepcopy(shared).requires_grad_(), "_autoguide": (None,)}
+        parameters = [
+            x for key in ("shared", "effects") if key in fresh for x in fresh[key].parameters()
+        ]
+        try:
+            with setting(guide, **fresh):
+                if fresh:
+                    pace = Pace(0.1, len(data), None, window=25, tolerance=0.1, progress=False)
+                    train(FIVO(), self.model, guide, data, lambda: parameters, pace)
+                yield
+        finally:
+            self._parameters.forget(parameters)
 
 
 def _same(first: TimeSeries, second: TimeSeries) -> bool:
     return (
         torch.equal(first.times, second.times)
+        and torch.equal(first.indices, second.indices)
         and torch.equal(first.mask, second.mask)
         and torch.equal(first.values.nan_to_num(), second.values.nan_to_num())
     )

@@ -1,0 +1,187 @@
+"""From a variational fit to the posterior of the global sites, by importance sampling or MCMC."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from pyro.distributions import MultivariateStudentT
+from pyro.ops.stats import effective_sample_size, fit_generalized_pareto, split_gelman_rubin
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .likelihood import Likelihood
+
+_DEGREES = 5  # of freedom: the best Gaussian can be far too narrow
+_ROUND, _MAX_ROUNDS = 128, 6
+_WANTED, _LEAST = 160, 100  # effective draws
+_CHAINS, _WARMUP, _BLOCK, _MAX_BLOCKS = 4, 150, 250, 6
+
+
+def effective_number(log_weights: Tensor) -> float:
+    return float((1 / log_weights.flatten().softmax(0).square().sum()).nan_to_num(0))
+
+
+def pareto_k(log_weights: Tensor) -> float:
+    """The shape of the weights' tail (Vehtari et al. 2024); −∞ where they have none."""
+    weights = log_weights.flatten().double().softmax(0).sort().values
+    count = int(min(len(weights) / 5, 3 * len(weights) ** 0.5))
+    excess = weights[-count:] - weights[-count - 1]
+    if not weights.isfinite().all():
+        return math.inf
+    # A fit to weights that hardly differ would describe only their rounding.
+    if weights[-1] < 3 / len(weights):
+        return -math.inf
+    shape = float(fit_generalized_pareto(excess / excess[-1])[0])
+    return math.inf if math.isnan(shape) else shape
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Weighted points of the global coordinates.
+
+    Attributes:
+        points: ``[chain, draw, coordinate]``.
+        log_weights: ``[chain, draw]``; for importance sampling, their mean estimates the evidence.
+        stats: ``[chain, draw]`` each.
+    """
+
+    points: Tensor
+    log_weights: Tensor
+    stats: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def is_mcmc(self) -> bool:
+        return len(self.points) > 1
+
+    @property
+    def effective_draws(self) -> float:
+        if self.is_mcmc:
+            return float(effective_sample_size(self.points.double()).min().nan_to_num(0))
+        return effective_number(self.log_weights)
+
+    @property
+    def r_hat(self) -> float:
+        return float(split_gelman_rubin(self.points.double()).max().nan_to_num(torch.inf))
+
+    @property
+    def is_reliable(self) -> bool:
+        settled = self.r_hat < 1.05 if self.is_mcmc else pareto_k(self.log_weights) < 0.7
+        return settled and self.effective_draws >= _LEAST
+
+    def choose(self, count: int) -> Tensor:
+        """Equally weighted draws, as indices into the flattened chains."""
+        # Systematic resampling, over sorted points, adds little noise of its own.
+        order = torch.arange(self.log_weights.numel())
+        order = order if self.is_mcmc else self.points[0, :, 0].argsort()
+        running = self.log_weights.flatten()[order].softmax(0).cumsum(0)
+        targets = (torch.arange(count) + torch.rand(())).to(running) / count
+        chosen = order[torch.searchsorted(running, targets).clamp(max=len(order) - 1)]
+        return chosen if self.is_mcmc else chosen[torch.randperm(count)]
+
+
+class Shape(NamedTuple):
+    """A heavy-tailed proposal."""
+
+    mean: Tensor
+    root: Tensor
+
+    def log_density(self, points: Tensor) -> Tensor:
+        return MultivariateStudentT(_DEGREES, self.mean, self.root).log_prob(points).double()
+
+    def draw(self, count: int) -> Tensor:
+        """Scrambled Sobol points: each is a true draw, and together they cover it more evenly."""
+        seed, size = int(torch.randint(2**31, ())), len(self.mean)
+        uniform = torch.quasirandom.SobolEngine(size + _DEGREES, True, seed).draw(
+            count, dtype=torch.float64
+        )
+        normal = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).to(self.mean)
+        return (
+            self.mean
+            + normal[:, :size] @ self.root.T * normal[:, size:].square().mean(1, True).rsqrt()
+        )
+
+    def refitted(self, points: Tensor, log_weights: Tensor) -> "Shape":
+        """To weighted points, flattened as far as it takes for enough of them to count."""
+        if log_weights.isfinite().sum() < 2 * (enough := 10 + 3 * len(self.mean)):
+            return self
+        while effective_number(log_weights) < enough:
+            log_weights = 0.7 * log_weights
+        weights = log_weights.softmax(0)
+        covariance = points.double().T.cov(aweights=weights).reshape(self.root.shape)
+        root = torch.linalg.cholesky(covariance + 0.02 * (self.root @ self.root.T).double())
+        return Shape((weights @ points.double()).to(points), root.to(points))
+
+
+def importance_sample(
+    likelihood: Likelihood, shape: Shape, progress: bool
+) -> tuple[Posterior, Shape]:
+    """Adaptive multiple importance sampling (Cornuet et al. 2012); also the adapted proposal."""
+    shapes, points, log_joint = [], shape.mean.new_empty(0, len(shape.mean)), []
+    with tqdm(desc="Importance sampling", disable=not progress, mininterval=0.5) as bar:
+        for _ in range(_MAX_ROUNDS):
+            shapes.append(shape)
+            points = torch.cat([points, shape.draw(_ROUND)])
+            for point in points[-_ROUND:]:
+                log_joint.append(likelihood.far_out(point).log_joint)
+                bar.update()
+            mixture = torch.stack([x.log_density(points) for x in shapes]).logsumexp(0)
+            lp = torch.tensor(log_joint, dtype=torch.float64)
+            log_weights = lp - mixture + math.log(len(shapes))
+            found = Posterior(
+                points[None], log_weights[None], {"lp": lp[None], "log_weight": log_weights[None]}
+            )
+            shape = shape.refitted(points, log_weights)
+            if found.effective_draws >= _WANTED and found.is_reliable:
+                break
+    return found, shape
+
+
+def metropolis(likelihood: Likelihood, shape: Shape, progress: bool) -> Posterior:
+    """Particle marginal Metropolis–Hastings (Andrieu et al. 2010), in several chains.
+
+    Steps alternate between a random walk and independent draws. Both adapt only during warm-up.
+    """
+    points = list(shape.draw(_CHAINS))
+    log_joints = [likelihood.far_out(point).log_joint for point in points]
+    stride = 2.38 / len(shape.mean) ** 0.5
+
+    def advance(count: int, bar: tqdm) -> list[Tensor]:
+        """Points, their log-densities and whether each was a move, all ``[chain, count, ...]``."""
+        rows = []
+        for step in range(count):
+            for chain, point in enumerate(points):
+                if step % 2:
+                    new = shape.draw(1)[0]
+                    bias = float(shape.log_density(point) - shape.log_density(new))
+                else:
+                    new, bias = point + stride * shape.root @ torch.randn_like(point), 0.0
+                log_joint = likelihood.far_out(new).log_joint
+                moves = float(torch.rand(()).log()) < log_joint - log_joints[chain] + bias
+                if moves:
+                    points[chain], log_joints[chain] = new, log_joint
+                rows.append(
+                    (
+                        points[chain],
+                        torch.tensor(log_joints[chain], dtype=torch.float64),
+                        torch.tensor(moves),
+                    )
+                )
+            bar.update()
+        return [
+            torch.stack(x).unflatten(0, (count, -1)).transpose(0, 1)
+            for x in zip(*rows, strict=True)
+        ]
+
+    with tqdm(desc="Particle MCMC", disable=not progress, mininterval=0.5) as bar:
+        for _ in range(3):
+            visited = advance(_WARMUP // 3, bar)[0][:, 10:].flatten(0, 1)
+            shape = shape.refitted(visited, torch.zeros(len(visited), dtype=torch.float64))
+        blocks = []
+        for _ in range(_MAX_BLOCKS):
+            blocks.append(advance(_BLOCK, bar))
+            drawn, lp, accepted = (torch.cat(x, 1) for x in zip(*blocks, strict=True))
+            found = Posterior(drawn, torch.zeros_like(lp), {"lp": lp, "accepted": accepted})
+            if found.r_hat < 1.02 and found.effective_draws >= 300:
+                break
+    return found

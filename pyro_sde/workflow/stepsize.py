@@ -1,0 +1,113 @@
+"""Choose the solver's step, and check it by halving."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from pyro_sde.inference import Objective
+from pyro_sde.inference.linearized_guide import linearize
+from pyro_sde.inference.loop import Noise, run_particles
+from pyro_sde.proposals import Proposal
+from pyro_sde.inference.calibration import calibrate
+from pyro_sde.inference.joint import Program
+from pyro_sde.inference.latents import setting
+from pyro_sde.laws import matvec
+from pyro_sde.paths import Path
+from pyro_sde.series import TimeSeries
+
+from .likelihood import parts
+from .ownership import seeded
+
+TOLERANCE = 0.1  # posterior standard deviations
+MAX_STEPS = 400_000  # over all series, up to which a step is refined unasked
+_MAX_PARAMETERS = 20
+
+
+def refined(data: TimeSeries, factor: int) -> TimeSeries:
+    return data.replace(scales=data.scales._replace(refinement=data.scales.refinement * factor))
+
+
+def factor_for(excess: float, most: float) -> int:
+    """The power of two that removes a first-order ``excess``, within ``most``."""
+    wanted = math.ceil(math.log2(min(max(excess, 1), 2**30)))
+    return 2 ** max(0, min(wanted, math.floor(math.log2(max(most, 1)))))
+
+
+def stiffness(path: Path) -> float:
+    """The drift's fastest rate, near the data, times the step."""
+    found = calibrate(path)
+    return float(path.stiffness(found.states, found.inputs).quantile(0.9))
+
+
+class _Laplace(Objective):
+    """The linearised model's log evidence. A filter's noise would drown what halving changes."""
+
+    def __init__(self) -> None:
+        super().__init__(1, 1.0)
+
+    def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
+        still = Noise(*map(torch.zeros_like, Noise.draw(path, 1)))
+        return run_particles(path, linearize(path)[1], still).log_weights().sum(0)[:, 0]
+
+
+def step_error(
+    model: Program, guide: Program, data: TimeSeries, parameters: Sequence[Tensor]
+) -> float:
+    """How far the solver's step moves the answer, in posterior standard deviations.
+
+    Halving the step changes the gradient, and a Newton step turns that into a shift, which is half
+    of a first-order error. A model with no
+    parameters, or with a network's many, is judged by its log evidence, in units of 2 nats.
+    """
+    gaussians = [x for x in parts(guide) if x is not None]
+    parameters = parameters if sum(x.numel() for x in parameters) <= _MAX_PARAMETERS else []
+    shared = parts(guide)[0]
+    point = None if shared is None else shared.loc.detach().clone().requires_grad_()
+    leaves = [point if x is shared and point is not None else x.loc for x in gaussians] + list(
+        parameters
+    )
+    halved, seed = refined(data, 2), int(torch.randint(2**31, ()))
+
+    def measure(data: TimeSeries) -> list[Tensor]:
+        with seeded(seed), setting(shared, pinned=point):
+            if not leaves:
+                return [torch.tensor([_Laplace().loss(model, guide, data) / 2])]
+            loss = _Laplace().differentiable_loss(model, guide, data)
+        return list(torch.autograd.grad(loss, leaves, materialize_grads=True))
+
+    def in_deviations(root: Tensor, gradient: Tensor) -> Tensor:
+        return (matvec(root, matvec(root.mT, gradient)) / root.norm(dim=-1)).flatten()
+
+    roots = [x.moments()[1].detach() for x in gaussians]
+    # The first passes also bring the linearisation close to its fixed point.
+    for _ in range(2):
+        changes = [a - b for a, b in zip(measure(data), measure(halved), strict=True)]
+    if not leaves:
+        return 2 * abs(float(changes[0]))
+    if parameters:
+        roots.append(_laplace_root(lambda: _flat(measure(data)[len(gaussians) :]), parameters))
+        changes = [*changes[: len(gaussians)], _flat(changes[len(gaussians) :])]
+    shifts = torch.cat(list(map(in_deviations, roots, changes)))
+    return 2 * float(shifts.abs().max().nan_to_num(torch.inf))
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.flatten() for x in tensors])
+
+
+def _laplace_root(gradient: Callable[[], Tensor], parameters: Sequence[Tensor]) -> Tensor:
+    """A factor of the inverse Hessian, from differences of the gradient."""
+    centre, columns = gradient(), []
+    for cell in (cell for x in parameters for cell in x.data.view(-1, 1)):
+        before, move = cell.clone(), 0.01 * max(1.0, abs(float(cell)))
+        cell += move
+        try:
+            columns.append((gradient() - centre) / move)
+        finally:
+            cell.copy_(before)
+    hessian = torch.stack(columns)
+    scale = hessian.diagonal().abs().clamp(min=1e-6).rsqrt()
+    values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
+    return scale[:, None] * vectors * values.clamp(min=0.02).rsqrt()
