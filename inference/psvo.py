@@ -5,15 +5,23 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_sde.engine import Tensors, ensemble_max, ensemble_search, ensemble_sum, ensemble_take, scan
+from pyro_sde.engine import (
+    Tensors,
+    ensemble_max,
+    ensemble_search,
+    ensemble_sum,
+    ensemble_take,
+    scan,
+)
 from pyro_sde.inputs import for_scan
 from pyro_sde.laws import Law, cholesky, matvec, solve_lower, unvalidated
+from pyro_sde.parameters import leaves
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 
 from .fivo import Resampling
 from .linearized_guide import linearize
-from .loop import Noise, run_particles
+from .loop import Noise, Particles, run_particles
 from .objective import Objective, Schedule
 from .potential import Conditional
 from .renyi import renyi_mean
@@ -25,8 +33,11 @@ class PSVO(Objective):
     ``log mean_k p(z^k, x) / Π_t (M ω r)``. At each solver step, each path draws ``M`` candidates
     from a reverse proposal ``r``, and picks one with probability ``ω``, which weighs it by the
     filter's particles, the emission and the step that follows. ``r`` is the linearised model's
-    Kalman filter times its transition. This is a lower bound. Its gradient leaves out the choices,
-    and so is biased. It needs a diffusion of full rank.
+    Kalman filter times its transition. This is a lower bound. It needs a diffusion of full rank.
+
+    The gradient holds the choices and ``ω`` fixed. That is biased in general, but exact for a
+    linear Gaussian model, whereas a gradient through ``ω`` inflates the diffusion. The guide, which
+    acts only through ``ω``, is trained on its filter's own bound.
 
     Args:
         num_particles: Of the forward filter, and paths for each series.
@@ -49,12 +60,23 @@ class PSVO(Objective):
 
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
         _check_full_rank(path)
+        resampling = Resampling(path, self.num_particles, keeps_weights=True)
+        noise = Noise.draw(path, self.num_particles)
+        forward = run_particles(path, proposal, noise, resampling, keep_paths=True)
         with unvalidated():
-            inputs = _reverse_proposal(path) | _predictions(path, proposal, self.num_particles)
-            log_weights = _simulate_backwards(
-                path, inputs, self.num_particles, self.num_candidates, beta
-            )
-        return renyi_mean(log_weights, 0)
+            inputs = _reverse_proposal(path) | _predictions(path, forward)
+            paths, size = self.num_particles, self.num_candidates
+            bound = renyi_mean(_simulate_backwards(path, inputs, paths, size, beta), 0)
+        return bound + _only_for_guide(resampling.log_evidence(forward).mean(), bound)
+
+
+def _only_for_guide(filtered: Tensor, bound: Tensor) -> Tensor | float:
+    """Zero, with the gradient of ``filtered`` for the parameters that ``bound`` does not have."""
+    shared = set(map(id, leaves(bound)))
+    if not (own := [x for x in leaves(filtered) if id(x) not in shared]):
+        return 0.0
+    gradients = torch.autograd.grad(filtered, own, retain_graph=True, materialize_grads=True)
+    return sum((g * (x - x.detach())).sum() for g, x in zip(gradients, own, strict=True))
 
 
 def _check_full_rank(path: Path) -> None:
@@ -111,10 +133,9 @@ def _reverse_proposal(path: Path) -> Tensors:
     return {key: x.to(path.dtype) for key, x in found.items()}
 
 
-def _predictions(path: Path, proposal: Proposal, particles: int) -> Tensors:
+@torch.no_grad()
+def _predictions(path: Path, found: Particles) -> Tensors:
     """At each node, the filter's prediction of it: a Gaussian for each particle, and its weight."""
-    resampling = Resampling(path, particles, keeps_weights=True)
-    found = run_particles(path, proposal, Noise.draw(path, particles), resampling, keep_paths=True)
     before = torch.cat([found.start.state[None], found.steps["state"][:-1]])
     log_weights = torch.cat([found.start.log_ratio[None], found.steps["log_weight"][:-1]])
     shape = before.shape[:3]
@@ -182,7 +203,7 @@ def _simulate_backwards(path: Path, inputs: Tensors, paths: int, size: int, beta
         merit = torch.where(
             chooses & x["entered"], predicted + log_fit + log_step - log_proposal, 0
         )
-        merit = merit - ensemble_max(merit)
+        merit = merit.detach() - ensemble_max(merit)
         merit = merit - ensemble_sum(merit.exp()).log()
         picked = ensemble_search(merit.exp(), x["offset"])
         log_pick = torch.where(chooses, merit + math.log(size) + log_proposal, 0)

@@ -117,7 +117,10 @@ def exchange(loops: Loops, node: Node, packing: Packing) -> None:
         moves = code.any(wanted.test("une", own))
         with code.when(code.pure(f"xor i1 {moves}, true")):
             for point in loops.points(node.shape[1:]):
-                place, value = loops.address(node.whole, (chunk, *point)), loops.value(source, (chunk, *point))
+                place, value = (
+                    loops.address(node.whole, (chunk, *point)),
+                    loops.value(source, (chunk, *point)),
+                )
                 code.store(place, code.load(place) + value if node.detail else value)
         with code.when(moves), code.loop(0, code.lanes) as lane:
             number = code.emit(f"extractelement {code.vec} {wanted.name}, i64 {lane}")
@@ -192,4 +195,10 @@ def search(loops: Loops, node: Node, packing: Packing) -> None:
         code.lines.append(f"call void @search({pointers}, i64 {span})")
 
 
-ROUTINES = {"cholesky": cholesky, "solve": solve, "pool": pool, "exchange": exchange, "search": search}
+ROUTINES = {
+    "cholesky": cholesky,
+    "solve": solve,
+    "pool": pool,
+    "exchange": exchange,
+    "search": search,
+}

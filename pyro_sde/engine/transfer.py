@@ -40,21 +40,33 @@ class Transfer:
                     code.advance(memory, code.real, *index),
                 )
 
-    def _move(self, node: Node, memory: str, column: int, move: Callable[[str, str, str], None]) -> None:
+    def _move(
+        self, node: Node, memory: str, column: int, move: Callable[[str, str, str], None]
+    ) -> None:
         """Call ``move(in_lanes, in_memory, type)`` on the scalars of the lanes that a column uses."""
         code = self.code
         for chunk, vectors in self._chunks(node):
             entries, is_scattered = self._entries(column, chunk), "true"
-            if self.width(node) == 1 and column != SEGMENT and self.packing.width in (1, code.lanes):
+            if (
+                self.width(node) == 1
+                and column != SEGMENT
+                and self.packing.width in (1, code.lanes)
+            ):
                 # One number from each of consecutive rows is a vector as it lies.
-                first, last = (code.read(code.advance(entries, "i64", i), "i64") for i in (0, code.lanes - 1))
-                is_scattered = code.integer("icmp ne", code.integer("sub", last, first), code.lanes - 1)
+                first, last = (
+                    code.read(code.advance(entries, "i64", i), "i64") for i in (0, code.lanes - 1)
+                )
+                is_scattered = code.integer(
+                    "icmp ne", code.integer("sub", last, first), code.lanes - 1
+                )
                 with code.when(code.pure(f"xor i1 {is_scattered}, true")):
                     move(vectors, code.advance(memory, code.real, first), code.vec)
             with code.when(is_scattered), code.loop(0, code.lanes) as lane:
                 row = code.read(code.advance(entries, "i64", lane), "i64")
                 with code.when(code.integer("icmp sge", row, 0)):
-                    for places in self._features(node, code.advance(vectors, code.real, lane), memory, row):
+                    for places in self._features(
+                        node, code.advance(vectors, code.real, lane), memory, row
+                    ):
                         move(*places, code.real)
 
     def read_rows(self, node: Node, memory: str, zero_spare: bool = False) -> None:
@@ -62,7 +74,12 @@ class Transfer:
         if zero_spare:
             self.loops.copy(node.whole, node.graph.lift(0).expand(node.shape))
         column = WRITE_ROW if zero_spare else READ_ROW
-        self._move(node, memory, column, lambda lane, cell, kind: code.write(lane, kind, code.read(cell, kind)))
+        self._move(
+            node,
+            memory,
+            column,
+            lambda lane, cell, kind: code.write(lane, kind, code.read(cell, kind)),
+        )
 
     def read_series(self, node: Node, memory: str) -> None:
         """Broadcast each series' values over its lanes."""
@@ -85,8 +102,18 @@ class Transfer:
 
     def write_rows(self, node: Node, memory: str) -> None:
         code = self.code
-        self._move(node, memory, WRITE_ROW, lambda lane, cell, kind: code.write(cell, kind, code.read(lane, kind)))
+        self._move(
+            node,
+            memory,
+            WRITE_ROW,
+            lambda lane, cell, kind: code.write(cell, kind, code.read(lane, kind)),
+        )
 
     def add_segments(self, node: Node, memory: str) -> None:
         code = self.code
-        self._move(node, memory, SEGMENT, lambda lane, cell, kind: code.add_scalar(cell, code.read(lane, kind)))
+        self._move(
+            node,
+            memory,
+            SEGMENT,
+            lambda lane, cell, kind: code.add_scalar(cell, code.read(lane, kind)),
+        )

@@ -116,6 +116,4 @@ class Likelihood:
         spread = float(torch.tensor([x.log_joint for x in estimates]).std().nan_to_num(torch.inf))
         if spread < 0.9 or 4 * estimates[0].work > _MAX_WORK or self.particles >= 1024:
             return self, spread
-        return replace(self, particles=2 * self.particles, replicas=2 * self.replicas).tuned(
-            point
-        )
+        return replace(self, particles=2 * self.particles, replicas=2 * self.replicas).tuned(point)

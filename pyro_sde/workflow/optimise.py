@@ -66,14 +66,14 @@ def _batches(data: TimeSeries, size: int) -> Iterator[TimeSeries]:
         yield from data.minibatches(size) if size < len(data) else [data]
 
 
-def _adam(parameters: Sequence[Tensor]) -> torch.optim.Adam:
+def _adam(parameters: Sequence[Tensor], memory: int) -> torch.optim.Adam:
     """Adam moves by about its rate whatever the units, so a large parameter gets a larger one."""
     groups: dict[float, list[Tensor]] = {}
     for parameter in parameters:
         size = float(parameter.detach().abs().mean())
         groups.setdefault(max(1.0, size / 10), []).append(parameter)
     sized = [{"params": members, "size": size} for size, members in groups.items()]
-    return torch.optim.Adam(sized, betas=(0.9, 0.99), fused=True)
+    return torch.optim.Adam(sized, betas=(0.9 if memory > 50 else 0.8, 1 - 1 / memory), fused=True)
 
 
 def train(
@@ -119,7 +119,7 @@ def train(
                 if pace.steps
                 else plateaus.rate
             )
-            optimiser = optimiser or _adam(parameters)
+            optimiser = optimiser or _adam(parameters, pace.window // 2)
             for group in optimiser.param_groups:
                 group["lr"] = pace.learning_rate * group["size"] * rate * min(1, (step + 1) / 10)
             optimiser.step()

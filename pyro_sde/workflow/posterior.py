@@ -10,10 +10,14 @@ from pyro.ops.stats import effective_sample_size, fit_generalized_pareto, split_
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .likelihood import Likelihood
+from pyro_sde.inference import LinearizedGuide
+from pyro_sde.laws import solve_lower
+
+from .laplace import ridges
+from .likelihood import Likelihood, parts
 
 _DEGREES = 5  # of freedom: the best Gaussian can be far too narrow
-_ROUND, _MAX_ROUNDS = 128, 6
+_ROUND, _MAX_ROUNDS = 128, 16
 _WANTED, _LEAST = 160, 100  # effective draws
 _CHAINS, _WARMUP, _BLOCK, _MAX_BLOCKS = 4, 150, 250, 6
 
@@ -87,7 +91,11 @@ class Shape(NamedTuple):
     root: Tensor
 
     def log_density(self, points: Tensor) -> Tensor:
-        return MultivariateStudentT(_DEGREES, self.mean, self.root).log_prob(points).double()
+        return (
+            MultivariateStudentT(_DEGREES, self.mean, self.root, validate_args=False)
+            .log_prob(points)
+            .double()
+        )
 
     def draw(self, count: int) -> Tensor:
         """Scrambled Sobol points: each is a true draw, and together they cover it more evenly."""
@@ -113,28 +121,75 @@ class Shape(NamedTuple):
         return Shape((weights @ points.double()).to(points), root.to(points))
 
 
+def _spread_error(values: Tensor, log_weights: Tensor) -> float:
+    """The largest relative Monte Carlo error of a standard deviation of ``values`` ``[draw, i]``."""
+    weights = log_weights.softmax(0)
+    values, weights = values[weights > 0].double(), weights[weights > 0]
+    squares = (values - weights @ values) ** 2
+    return float(
+        (weights**2 @ (squares / (weights @ squares) - 1) ** 2).sqrt().max().nan_to_num(1) / 2
+    )
+
+
+def _first_shapes(likelihood: Likelihood, shape: Shape) -> list[Shape]:
+    """The guide's, a wider one in case that is too narrow, and some along any long tails."""
+    guide, found = likelihood.guide, [shape, Shape(shape.mean, 2 * shape.root)]
+    if isinstance(guide, LinearizedGuide) and guide.effects is None:
+        for mean, covariance in ridges(likelihood.model, guide, likelihood.data, *shape):
+            root, failed = torch.linalg.cholesky_ex(covariance)
+            found += [] if failed else [Shape(mean, root)]
+    return found
+
+
 def importance_sample(
     likelihood: Likelihood, shape: Shape, progress: bool
 ) -> tuple[Posterior, Shape]:
-    """Adaptive multiple importance sampling (Cornuet et al. 2012); also the adapted proposal."""
-    shapes, points, log_joint = [], shape.mean.new_empty(0, len(shape.mean)), []
+    """Adaptive multiple importance sampling (Cornuet et al. 2012) from a mixture.
+
+    Also gives one shape for the whole posterior.
+    """
+    shared = parts(likelihood.guide)[0]
+    assert shared is not None
+    shapes, used = _first_shapes(likelihood, shape), list[tuple[Shape, int]]()
+    shares = torch.tensor([4.0 + len(shapes) / 2] + [1.0] * (len(shapes) - 1))
+    points, log_joint = shape.mean.new_empty(0, len(shape.mean)), []
     with tqdm(desc="Importance sampling", disable=not progress, mininterval=0.5) as bar:
-        for _ in range(_MAX_ROUNDS):
-            shapes.append(shape)
-            points = torch.cat([points, shape.draw(_ROUND)])
-            for point in points[-_ROUND:]:
+        for done in range(1, _MAX_ROUNDS + 1):
+            shares = 0.9 * shares / shares.sum() + 0.1 / len(shapes)
+            plan = list(zip(shapes, (_ROUND * shares).ceil().int().tolist(), strict=True))
+            used, points = used + plan, torch.cat([points, *(x.draw(count) for x, count in plan)])
+            for point in points[len(log_joint) :]:
                 log_joint.append(likelihood.far_out(point).log_joint)
                 bar.update()
-            mixture = torch.stack([x.log_density(points) for x in shapes]).logsumexp(0)
+            mixture = [x.log_density(points) + math.log(count / len(points)) for x, count in used]
             lp = torch.tensor(log_joint, dtype=torch.float64)
-            log_weights = lp - mixture + math.log(len(shapes))
+            log_weights = lp - torch.stack(mixture).logsumexp(0)
             found = Posterior(
                 points[None], log_weights[None], {"lp": lp[None], "log_weight": log_weights[None]}
             )
-            shape = shape.refitted(points, log_weights)
-            if found.effective_draws >= _WANTED and found.is_reliable:
+            values = torch.cat(
+                [x.reshape(len(points), -1) for x in shared.values(points).values()], 1
+            )
+            is_precise = (
+                found.effective_draws >= _WANTED and _spread_error(values, log_weights) < 0.07
+            )
+            is_hopeless = done >= 4 and found.effective_draws < 0.04 * len(points)
+            if (is_precise and found.is_reliable) or is_hopeless or not lp.isfinite().any():
                 break
-    return found, shape
+            # Each shape moves to its own part of the posterior, and is given draws by how much that
+            # part adds to the variance. The wide one stays as it is.
+            owned = (torch.stack(mixture[-len(shapes) :]).log_softmax(0) + log_weights).nan_to_num(
+                -torch.inf, -torch.inf, -torch.inf
+            )
+            distance = solve_lower(shape.root, points - shape.mean).square().mean(1)
+            shares = (owned + 0.5 * distance.log1p()).logsumexp(1).softmax(0).float()
+            shapes = [
+                x.refitted(points, own)
+                if i == 0 or (i > 1 and effective_number(own) > 10 + 3 * len(x.mean))
+                else x
+                for i, (x, own) in enumerate(zip(shapes, owned, strict=True))
+            ]
+    return found, shape.refitted(points, log_weights)
 
 
 def metropolis(likelihood: Likelihood, shape: Shape, progress: bool) -> Posterior:

@@ -6,10 +6,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from pyro_sde.inference import Objective
-from pyro_sde.inference.linearized_guide import linearize
-from pyro_sde.inference.loop import Noise, run_particles
-from pyro_sde.proposals import Proposal
 from pyro_sde.inference.calibration import calibrate
 from pyro_sde.inference.joint import Program
 from pyro_sde.inference.latents import setting
@@ -17,6 +13,7 @@ from pyro_sde.laws import matvec
 from pyro_sde.paths import Path
 from pyro_sde.series import TimeSeries
 
+from .laplace import Laplace, inverse_root
 from .likelihood import parts
 from .ownership import seeded
 
@@ -41,17 +38,6 @@ def stiffness(path: Path) -> float:
     return float(path.stiffness(found.states, found.inputs).quantile(0.9))
 
 
-class _Laplace(Objective):
-    """The linearised model's log evidence. A filter's noise would drown what halving changes."""
-
-    def __init__(self) -> None:
-        super().__init__(1, 1.0)
-
-    def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
-        still = Noise(*map(torch.zeros_like, Noise.draw(path, 1)))
-        return run_particles(path, linearize(path)[1], still).log_weights().sum(0)[:, 0]
-
-
 def step_error(
     model: Program, guide: Program, data: TimeSeries, parameters: Sequence[Tensor]
 ) -> float:
@@ -73,8 +59,8 @@ def step_error(
     def measure(data: TimeSeries) -> list[Tensor]:
         with seeded(seed), setting(shared, pinned=point):
             if not leaves:
-                return [torch.tensor([_Laplace().loss(model, guide, data) / 2])]
-            loss = _Laplace().differentiable_loss(model, guide, data)
+                return [torch.tensor([Laplace().loss(model, guide, data) / 2])]
+            loss = Laplace().differentiable_loss(model, guide, data)
         return list(torch.autograd.grad(loss, leaves, materialize_grads=True))
 
     def in_deviations(root: Tensor, gradient: Tensor) -> Tensor:
@@ -107,7 +93,4 @@ def _laplace_root(gradient: Callable[[], Tensor], parameters: Sequence[Tensor]) 
             columns.append((gradient() - centre) / move)
         finally:
             cell.copy_(before)
-    hessian = torch.stack(columns)
-    scale = hessian.diagonal().abs().clamp(min=1e-6).rsqrt()
-    values, vectors = torch.linalg.eigh((hessian + hessian.T) / 2 * scale * scale[:, None])
-    return scale[:, None] * vectors * values.clamp(min=0.02).rsqrt()
+    return inverse_root(torch.stack(columns))

@@ -102,7 +102,7 @@ def fit(
             batch_size or (len(data) if is_exact else 32),
             steps,
             window=25 if is_exact else 200,
-            tolerance=0.1 if is_exact else 0.1 + 0.005 * float(data.mask.sum()),
+            tolerance=0.002 if is_exact else 0.1 + 0.005 * float(data.mask.sum()),
             progress=progress,
         )
         result = Fit(model, chosen, objective, data[:], parameters, own, seed)
@@ -118,6 +118,7 @@ def fit(
         if is_small and solved and all(path.chose_dt for path in solved):
             stages.train_and_refine(solved, will_correct=method != "svi")
         else:
+            stages.approach(paths if is_small else [])
             stages.train(pace)
         if method != "svi":
             stages.correct(always_mcmc=method == "pmmh")
@@ -150,6 +151,19 @@ class _Stages:
         if isinstance(fit.guide, Guide) and fit.guide.autoguide and fit.guide.shared:
             _match_autoguide(fit.guide, fit.data)
 
+    def approach(self, paths: list[Path]) -> None:
+        """Fit ever longer beginnings first: an ODE over many cycles has a mode for each phase."""
+        fit, data = self.fit, self.fit.data
+        counts = data.observed.cumsum(1)
+        is_long = counts[:, -1].median() >= 16
+        if self.pace.steps or not is_long or all(path.dynamics.noise_size for path in paths):
+            return
+        for share in (0.3, 0.6):
+            rows = (counts < (share * counts[:, -1:]).ceil()).sum(1, keepdim=True)
+            beginning = data.until(data.times.gather(1, rows)[:, 0])
+            pace = replace(self.pace, steps=4 * self.pace.window)
+            train(fit.objective, fit.model, fit.guide, beginning, self.parameters.trainable, pace)
+
     def train_and_refine(self, paths: list[Path], will_correct: bool) -> None:
         fit, pace, size = self.fit, self.pace, sum(path.grid.dt.numel() for path in paths)
 
@@ -161,6 +175,7 @@ class _Stages:
             return factor
 
         refine(max(map(stepsize.stiffness, paths)) / 0.5)
+        self.approach(paths)
         while True:
             try:
                 self.train(pace)
