@@ -44,9 +44,8 @@ def main() -> None:
     for objective in (None, RenyiELBO(), EnKO(), FIVO(), PSVO()):
         start = time.perf_counter()
         noise, level = variances(data, objective, options.seed)
-        print(
-            f"{objective or 'default'!s:42}{noise:8.0f}{level:8.0f}{time.perf_counter() - start:6.1f} s"
-        )
+        seconds = time.perf_counter() - start
+        print(f"{objective or 'default'!s:42}{noise:8.0f}{level:8.0f}{seconds:6.1f} s")
 
 
 if __name__ == "__main__":

@@ -30,11 +30,14 @@ WIDTH = 4
 
 
 @pytest.fixture(autouse=True)
-def unvalidated_distributions():
+def engine_settings():
     before = dist.Distribution._validate_args
     dist.Distribution.set_default_validate_args(False)
     importlib.import_module("pyro_sde.engine.scan")._reported.clear()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
     yield
+    torch.set_num_threads(threads)
     dist.Distribution.set_default_validate_args(before)
 
 

@@ -47,7 +47,7 @@ def test_a_missing_cell_outside_the_support_leaves_gradients_finite():
         process = sde.SDE(lambda t, z: -z, pyro.param("sigma", torch.tensor(0.5)), torch.zeros(2))
         with data.plate():
             sde.observe(
-                "x", sde.path("z", process, data), lambda t, z: dist.LogNormal(z, 1.0), data
+                "x", sde.path("z", process, data, t0=0), lambda t, z: dist.LogNormal(z, 1.0), data
             )
 
     times, values, mask = waves()
@@ -129,6 +129,22 @@ def test_a_forecast_ignores_data_after_its_origin(model):
     xr.testing.assert_identical(forecast(changed(2)), expected)
     xr.testing.assert_identical(forecast(changed(1), origin=1), forecast(data, origin=1))
     assert not forecast(changed(1)).equals(expected)
+
+
+@pytest.mark.parametrize(
+    "model", [LatentSDE(2, 2), everything_model], ids=["neural", "random effects"]
+)
+def test_the_filter_ignores_later_data(model):
+    times, values, _ = waves()
+    data, changed = (
+        sde.TimeSeries(times, x) for x in (values, np.where(times[..., None] > 2, 3.0, values))
+    )
+    fit = quick_fit(model, data)
+    first, second = (
+        fit.filter(x, [1.0, 2.0, 3.0], draws=3, particles=64).z for x in (data, changed)
+    )
+    xr.testing.assert_identical(first[:, :, :2], second[:, :, :2])
+    assert not first.equals(second)
 
 
 def test_a_forecast_never_sees_its_first_target():

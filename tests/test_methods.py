@@ -96,11 +96,10 @@ def test_linearized_guide_on_a_nonlinear_model(name):
 
 
 @pytest.mark.parametrize("guide", [PriorGuide, LinearizedGuide])
-@pytest.mark.parametrize("process", ["diagonal", "three noises", "markov"])
+@pytest.mark.parametrize("process", ["diagonal", "rectangular", "markov"])
 def test_psvo_is_unbiased(guide, process):
-    linear = Linear(
-        G=2 * DIFFUSIONS.get(process, Linear().G), discrete=process == "markov", dt=0.25
-    )
+    G = np.array([[1.0, 0, 0.5], [0, 1, 0.5]]) if process == "rectangular" else np.diag([1.2, 1])
+    linear = Linear(G=G, discrete=process == "markov")
     series = gappy(LATTICE)[[0, 0, 0]] if linear.discrete else three_series()
     data = series[torch.arange(3).repeat(700)]
     exact = torch.tensor([linear.log_evidence(series[i]) for i in range(3)])

@@ -16,7 +16,7 @@ from test_invariance import quick_fit, waves
 from typer.testing import CliRunner
 
 import pyro_sde as sde
-from pyro_sde.inference import EnKO, GRUGuide, PriorGuide
+from pyro_sde.inference import EnKO, GRUGuide, LinearizedGuide, PriorGuide
 from pyro_sde.models import LatentSDE
 from pyro_sde.workflow.cli import app
 
@@ -36,7 +36,7 @@ def with_rows(times, values, extra):
     return merged[order], rows, np.repeat(order >= len(times), 2)
 
 
-@pytest.mark.parametrize("guide", [PriorGuide, GRUGuide])
+@pytest.mark.parametrize("guide", [PriorGuide, GRUGuide, LinearizedGuide])
 @pytest.mark.parametrize("discrete", [False, True])
 def test_smooth_and_evidence_match_kalman(guide, discrete):
     linear, times = Linear(discrete=discrete, noise=0.4), LATTICE if discrete else TIMES
@@ -58,6 +58,31 @@ def test_forecast_matches_kalman():
     assert found.time.to_numpy().tolist() == future.tolist()
     assert_gaussian(found.z, mean.reshape(-1)[asked], covariance[asked][:, asked])
     assert_mean((found.x - found.z.to_numpy() @ linear.C.T).to_numpy() ** 2, linear.noise**2, 0.02)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_filter_matches_kalman(discrete):
+    linear = Linear(discrete=discrete, noise=0.05)  # far too sharp for a bootstrap filter
+    times, values, _ = with_rows(LATTICE, VALUES, np.array([1.5, 2.5]))
+    fit = quick_fit(linear.model, gappy(LATTICE))
+    found = torch.tensor(
+        np.array([fit.filter(gappy(LATTICE), times, draws=100, seed=i).z[:, 0] for i in range(30)])
+    )
+    for i in range(len(times)):
+        _, mean, covariance = linear.condition(times[: i + 1], values[: i + 1])
+        white = (found[:, :, i] - torch.tensor(mean[-1])) @ torch.tensor(
+            np.linalg.cholesky(np.linalg.inv(covariance[-2:, -2:]))
+        )
+        assert_mean(white.mean(1), 0, precision=0.04)
+        assert_mean(white.square().mean(1), 1, precision=0.06)
+
+
+def test_filter_infers_random_effects_from_the_past_alone():
+    data = sde.TimeSeries([0, 1, 2], np.array([[104.0, 106, 90], [99, 98, 110]])[..., None])
+    fit = quick_fit(lambda data: hierarchy(data, torch.tensor(100.0)), data)
+    found = fit.filter(data).z[..., 0]
+    sums, precision = (data.values[..., 0].numpy() - 100).cumsum(1), np.arange(1, 4) + 1 / 25
+    assert_mean(found, 100 + sums / precision, precision=0.1)
 
 
 def test_times_inside_a_step_are_bridged():
@@ -87,9 +112,9 @@ def test_simulate_matches_the_prior():
     assert_gaussian(found.z, *linear.states(TIMES))
 
 
-def hierarchy(data):
+def hierarchy(data, mean=None):
     """A constant level for each series, around a common mean: Gaussian, so all is known exactly."""
-    mean = pyro.sample("mean", dist.Normal(100.0, 20.0))
+    mean = pyro.sample("mean", dist.Normal(100.0, 20.0), obs=mean)
     with data.plate():
         offset = pyro.sample("offset", dist.Normal(0.0, 5.0))
         level = pyro.deterministic("level", mean + offset)
@@ -100,7 +125,7 @@ def hierarchy(data):
 def test_global_sites_and_random_effects():
     values = np.array([[108.0, 110], [121, 119]])[..., None]
     data = sde.TimeSeries([0, 1], values, ids=["a", "b"])
-    fit = quick_fit(hierarchy, data, steps=800, learning_rate=0.05)
+    fit = quick_fit(hierarchy, data, steps=None)
     found = fit.smooth(data)
     assert found.offset.dims == found.level.dims == ("draw", "series")
     np.testing.assert_allclose(found.level.mean("draw"), [109.1, 119.9], atol=0.5)
@@ -120,7 +145,7 @@ def test_evidence_integrates_over_global_sites():
 
     data = sde.TimeSeries([0, 1], np.array([[1.0, 2], [4, 3]])[..., None])
     exact = stats.multivariate_normal(np.zeros(4), 9 + np.eye(4)).logpdf([1, 2, 4, 3])
-    fit = quick_fit(model, data, steps=500, learning_rate=0.05)
+    fit = quick_fit(model, data, steps=None)
     assert fit.log_evidence(data, draws=100) == pytest.approx(exact, abs=0.1)
 
 
@@ -152,7 +177,11 @@ def test_maximum_likelihood_does_not_shrink_the_diffusion(objective):
 
     exact = np.exp(optimize.minimize(minus_log_likelihood, [4, 4]).x)
     found = quick_fit(
-        model, sde.TimeSeries(np.arange(40), values), objective=objective, steps=1000
+        model,
+        sde.TimeSeries(np.arange(40), values),
+        guide=GRUGuide,
+        objective=objective,
+        steps=1000,
     ).params
     np.testing.assert_allclose([found["sigma"], found["noise"]], exact, rtol=0.04)
 

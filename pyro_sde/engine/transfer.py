@@ -43,7 +43,7 @@ class Transfer:
     def _move(
         self, node: Node, memory: str, column: int, move: Callable[[str, str, str], None]
     ) -> None:
-        """Call ``move(in_lanes, in_memory, type)`` on the scalars of the lanes that a column uses."""
+        """Call ``move(in_lanes, in_memory, type)`` for the lanes that a column uses."""
         code = self.code
         for chunk, vectors in self._chunks(node):
             entries, is_scattered = self._entries(column, chunk), "true"

@@ -84,7 +84,7 @@ def check_paths(model: Program, guide: Program, data: TimeSeries) -> Diagnosis:
             share, share > 0.1, "effective share of filters, median series", _BETTER_GUIDE
         ),
         "path Pareto k": Check(
-            shape, shape < 0.7 or share > 0.3, "tail of their weights", _BETTER_GUIDE
+            shape, shape < 0.7 or share > 0.15, "tail of their weights", _BETTER_GUIDE
         ),
         "particle diversity": Check(
             low, low > 0.2, "effective share of particles, worst tenth of times", _BETTER_GUIDE

@@ -122,7 +122,7 @@ class Shape(NamedTuple):
 
 
 def _spread_error(values: Tensor, log_weights: Tensor) -> float:
-    """The largest relative Monte Carlo error of a standard deviation of ``values`` ``[draw, i]``."""
+    """The largest relative error of a standard deviation of ``values`` ``[draw, i]``."""
     weights = log_weights.softmax(0)
     values, weights = values[weights > 0].double(), weights[weights > 0]
     squares = (values - weights @ values) ** 2
@@ -152,7 +152,7 @@ def importance_sample(
     assert shared is not None
     shapes, used = _first_shapes(likelihood, shape), list[tuple[Shape, int]]()
     shares = torch.tensor([4.0 + len(shapes) / 2] + [1.0] * (len(shapes) - 1))
-    points, log_joint = shape.mean.new_empty(0, len(shape.mean)), []
+    points, log_joint = shape.mean.new_empty(0, len(shape.mean)), list[float]()
     with tqdm(desc="Importance sampling", disable=not progress, mininterval=0.5) as bar:
         for done in range(1, _MAX_ROUNDS + 1):
             shares = 0.9 * shares / shares.sum() + 0.1 / len(shapes)
