@@ -108,12 +108,17 @@ def errors(draws, exact: dict) -> dict[str, tuple[float, float]]:
     }
 
 
+def show(label: str, seconds: float, draws, exact: dict) -> None:
+    cells = (
+        f"{k} {shift:+.2f} s.d., x{ratio:.2f}" for k, (shift, ratio) in errors(draws, exact).items()
+    )
+    print(f"{label}: {seconds:5.1f} s", *cells, sep="  ", flush=True)
+
+
 def report(label: str, model: Callable, data: sde.TimeSeries, exact: dict, seed: int) -> None:
     start = time.perf_counter()
     draws = sde.fit(model, data, seed=seed, progress=False).posterior()
-    seconds, found = time.perf_counter() - start, errors(draws, exact)
-    cells = "  ".join(f"{k} {shift:+.2f} s.d., x{ratio:.2f}" for k, (shift, ratio) in found.items())
-    print(f"{label}, seed {seed}: {seconds:5.1f} s  {cells}", flush=True)
+    show(f"{label}, seed {seed}", time.perf_counter() - start, draws, exact)
 
 
 def calibrate(seeds: range) -> None:

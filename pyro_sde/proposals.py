@@ -37,9 +37,11 @@ Tilt = Callable[[Law, Tensor], Tilted]
 
 
 class Proposal:
-    """Attributes:
-    source: A hand-written guide's own path, whose process is followed in place of the model's.
-    inputs: What the proposal reads at each step, as ``scan`` takes it.
+    """The prior, or a hand-written guide.
+
+    Attributes:
+        source: A hand-written guide's own path, whose process is followed in place of the model's.
+        inputs: What the proposal reads at each step, as ``scan`` takes it.
     """
 
     def __init__(self, source: "Path | None" = None, inputs: Tensors | None = None) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from . import rearranging  # noqa: F401  (adds its rules)
 from .graph import Graph, Node, Operand, Varies, View
 from .record import DispatchMode, Recording, Slot, Unsupported
 from .rules import RULES

@@ -32,10 +32,12 @@ class Check(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Attributes:
-    checks: By name.
-    diversity: For each path, ``[series, time]``: the particles' effective share at each
-        observation, before resampling.
+    """What ``Fit.diagnose`` found; print it.
+
+    Attributes:
+        checks: By name.
+        diversity: For each path, ``[series, time]``: the particles' effective share at each
+            observation, before resampling.
     """
 
     checks: dict[str, Check]

@@ -40,10 +40,12 @@ Run = Joint[tuple[Tensors, Tensor]]
 
 
 class Draws(NamedTuple):
-    """Attributes:
-    values: For each site, ``[draw, ...]``.
-    log_likelihood: ``[draw, series]``: of each series given that draw's global sites.
-    example: One of the runs, for its sites' shapes and names.
+    """What a query found.
+
+    Attributes:
+        values: For each site, ``[draw, ...]``.
+        log_likelihood: ``[draw, series]``: of each series given that draw's global sites.
+        example: One of the runs, for its sites' shapes and names.
     """
 
     values: Tensors
@@ -84,8 +86,10 @@ def _simulate(
 
 
 class Sampler:
-    """Args:
-    points: ``[draw, coordinate]``: the global sites of each draw; None to ask the guide.
+    """Makes ``draws`` draws for each query.
+
+    Args:
+        points: ``[draw, coordinate]``: the global sites of each draw; None to ask the guide.
     """
 
     def __init__(self, model: Program, guide: Program, draws: int, points: Tensor | None) -> None:

@@ -22,13 +22,15 @@ _DECAY = 0.35
 
 @dataclass(frozen=True)
 class Pace:
-    """Attributes:
-    learning_rate: Adam's, at its peak.
-    batch_size: Series in each step.
-    steps: How many to take along a cosine decay, or None to go on until the loss settles.
-    window: Steps between two looks at the loss.
-    tolerance: The least fall between two windows that counts as progress.
-    progress: Whether to show a bar.
+    """How to train.
+
+    Attributes:
+        learning_rate: Adam's, at its peak.
+        batch_size: Series in each step.
+        steps: How many to take along a cosine decay, or None to go on until the loss settles.
+        window: Steps between two looks at the loss.
+        tolerance: The least fall between two windows that counts as progress.
+        progress: Whether to show a bar.
     """
 
     learning_rate: float

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -12,25 +11,22 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyro_sde.arrays import as_numbers, pad_times, per_series
+from pyro_sde.arrays import pad_times, per_series
 from pyro_sde.dynamics import Diffusion
-from pyro_sde.engine import Tensors
-from pyro_sde.inference import FIVO, Objective
-from pyro_sde.inference.joint import Program, is_per_series, ordinary_sites, run_joint, trace_guide
+from pyro_sde.inference import Objective
+from pyro_sde.inference.joint import Program, is_per_series, ordinary_sites, trace_guide
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.renyi import renyi_mean
-from pyro_sde.laws import Law, unvalidated
-from pyro_sde.paths import Path
 from pyro_sde.series import TimeSeries
-from pyro_sde.sites import rows_at
 
 from . import diagnostics
 from .draws import Sampler
+from .fields import Field, diffusion_matrix, draw_field
 from .likelihood import Likelihood, parts
-from .optimise import Pace, train
 from .ownership import Parameters, seeded
 from .posterior import Posterior, Shape, importance_sample
-from .stepsize import step_error
+from .refitting import is_same, refitted
+from .stepsize import is_network, step_error
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -51,6 +47,9 @@ class Fit:
         data: The training data.
         losses: At each step; NaN where a step was not finite and was skipped.
         notes: What ``fit`` chose and found.
+        corrected: The global sites' draws from importance sampling or MCMC, if either ran.
+        has_settled: Whether the loss stopped falling; None if the steps were given.
+        reads_later_inputs: Whether a forecast must keep later rows for their ``PerTime`` inputs.
     """
 
     model: Program
@@ -194,7 +193,7 @@ class Fit:
             )
             if shared is not None:
                 found = self.corrected
-                if found is None or found.is_mcmc or not _same(data, self.data):
+                if found is None or found.is_mcmc or not is_same(data, self.data):
                     found, _ = importance_sample(
                         likelihood, Shape(*(x.detach() for x in shared.moments())), False
                     )
@@ -215,9 +214,7 @@ class Fit:
 
     def diffusion(self, z: Any, t: float = 0.0, **options: Any) -> xr.DataArray:
         """As ``drift``, for the diffusion as a ``[state, noise]`` matrix."""
-        return self._field(
-            lambda x, z, step: Law(z, x.scale(z, step)).matrix, ("state", "noise"), z, t, **options
-        )
+        return self._field(diffusion_matrix, ("state", "noise"), z, t, **options)
 
     def to_arviz(
         self,
@@ -263,8 +260,8 @@ class Fit:
                 found.checks.update(diagnostics.check_parameters(self.corrected))
             predicted = self._sampler(59).filter(self.data, some, some.times, 256, ahead=True)
             found.checks["interval coverage"] = diagnostics.check_coverage(predicted)
-            is_network = sum(x.numel() for x in self._model_parameters) > 64
-            if not is_network and not all(path.is_discrete for path, _ in predicted.example.paths):
+            has_sde = not all(path.is_discrete for path, _ in predicted.example.paths)
+            if has_sde and not is_network(self._model_parameters):
                 error = step_error(self.model, self.guide, self.data, self._model_parameters)
                 found.checks["solver step"] = diagnostics.check_step(error)
         if self.has_settled is not None:
@@ -276,7 +273,7 @@ class Fit:
 
     def _field(
         self,
-        function: Callable[[Diffusion, Tensor, Tensors], Tensor],
+        function: Field,
         axes: tuple[str, ...],
         z: Any,
         t: float,
@@ -288,41 +285,14 @@ class Fit:
     ) -> xr.DataArray:
         import xarray as xr
 
-        def evaluate(found: Path, proposal: object) -> Tensor | None:
-            if found.name != (path or found.name) or not isinstance(found.dynamics, Diffusion):
-                return None
-            states = as_numbers(z, "z").to(found.dtype)
-            states = (
-                states[:, None]
-                if states.dim() == 1 == found.state_size
-                else torch.atleast_2d(states)
-            )
-            if states.shape[1:] != (found.state_size,):
-                raise ValueError(
-                    f"z must be [point, {found.state_size}], not {list(states.shape)}."
-                )
-            step = (found.grid.times[series] < t).sum().clamp(max=found.grid.dt.shape[1] - 1)
-            inputs = rows_at(
-                found.inputs, torch.full((len(states),), series), step.expand(len(states))
-            )
-            with unvalidated():
-                return function(
-                    found.dynamics, states, inputs | {"t": torch.full_like(inputs["t"], t)}
-                )
-
         values = []
-        with self._query(seed), torch.no_grad():
+        with self._query(seed):
             points = self._sampler(draws).points
             for i in range(draws):
                 with setting(parts(self.guide)[0], pinned=None if points is None else points[i]):
-                    found = [
-                        x
-                        for _, x in run_joint(self.model, self.guide, evaluate, self.data).paths
-                        if x is not None
-                    ]
-                if len(found) != 1:
-                    raise ValueError(f"path={path!r} must name one SDE of the model.")
-                values += found
+                    values.append(
+                        draw_field(self.model, self.guide, self.data, function, z, t, path, series)
+                    )
         return xr.DataArray(torch.stack(values).numpy(), dims=("draw", "point", *axes))
 
     def _sampler(self, draws: int, particles: int = 1) -> Sampler:
@@ -357,44 +327,7 @@ class Fit:
         with seeded(self.seed if seed is None else seed), self.scope():
             yield
 
-    @contextmanager
-    def _refitted(self, data: TimeSeries, also_shared: bool = False) -> Iterator[None]:
-        """Fitted random effects describe the training series in full; other data need their own."""
-        guide, (shared, effects) = self.guide, parts(self.guide)
-        if _same(data, self.data):
-            yield
-            return
-        if effects is None:
-            with torch.no_grad():
-                sites = ordinary_sites(trace_guide(guide, self.data)[0])
-            if names := [name for name, site in sites.items() if is_per_series(site)]:
-                raise NotImplementedError(
-                    f"This guide's {names} were fitted to the whole of the training series, and do "
-                    "not hold for other data. Fit with the default guide, which infers them anew."
-                )
-        fresh: dict[str, Any] = {}
-        if effects is not None:
-            fresh["effects"] = copy.deepcopy(effects)
-            fresh["effects"].reset(data.population)
-        if shared is not None and also_shared:
-            fresh |= {"shared": copy.deepcopy(shared).requires_grad_(), "_autoguide": (None,)}
-        parameters = [
-            x for key in ("shared", "effects") if key in fresh for x in fresh[key].parameters()
-        ]
-        try:
-            with setting(guide, **fresh):
-                if fresh:
-                    pace = Pace(0.1, len(data), None, window=25, tolerance=0.1, progress=False)
-                    train(FIVO(), self.model, guide, data, lambda: parameters, pace)
-                yield
-        finally:
-            self._parameters.forget(parameters)
-
-
-def _same(first: TimeSeries, second: TimeSeries) -> bool:
-    return (
-        torch.equal(first.times, second.times)
-        and torch.equal(first.indices, second.indices)
-        and torch.equal(first.mask, second.mask)
-        and torch.equal(first.values.nan_to_num(), second.values.nan_to_num())
-    )
+    def _refitted(
+        self, data: TimeSeries, also_shared: bool = False
+    ) -> AbstractContextManager[None]:
+        return refitted(self.model, self.guide, self.data, data, self._parameters, also_shared)

@@ -1,0 +1,147 @@
+"""The stages of a fit: training, refining the solver's step, and correcting the posterior."""
+
+import itertools
+import sys
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyro_sde.inference import (
+    Guide,
+    NonFiniteError,
+)
+from pyro_sde.inference.joint import trace_guide
+from pyro_sde.paths import Path
+from pyro_sde.series import TimeSeries
+
+from . import stepsize
+from .likelihood import Likelihood, parts
+from .optimise import Pace, train
+from .ownership import Parameters
+from .posterior import Shape, importance_sample, metropolis
+from .results import Fit
+
+
+class Stages:
+    """Fills in a ``Fit``, inside its scope."""
+
+    def __init__(self, result: Fit, parameters: Parameters, own: list[Tensor], pace: Pace) -> None:
+        self.fit, self.parameters, self.own, self.pace = result, parameters, own, pace
+
+    def say(self, note: str) -> None:
+        self.fit.notes.append(note)
+        if self.pace.progress:
+            print(note, file=sys.stderr)
+
+    def train(self, pace: Pace) -> None:
+        fit = self.fit
+        losses, settled = train(
+            fit.objective, fit.model, fit.guide, fit.data, self.parameters.trainable, pace
+        )
+        fit.losses += losses
+        if not pace.steps:
+            fit.has_settled = settled
+            self.say(
+                f"The loss {'settled' if settled else 'was still falling'} after {len(losses)} "
+                "steps."
+            )
+        if isinstance(fit.guide, Guide) and fit.guide.autoguide and fit.guide.shared:
+            _match_autoguide(fit.guide, fit.data)
+
+    def approach(self, paths: list[Path]) -> None:
+        """Fit ever longer beginnings first: an ODE over many cycles has a mode for each phase."""
+        fit, data = self.fit, self.fit.data
+        counts = data.observed.cumsum(1)
+        is_long = counts[:, -1].median() >= 16
+        if self.pace.steps or not is_long or all(path.dynamics.noise_size for path in paths):
+            return
+        for share in (0.3, 0.6):
+            rows = (counts < (share * counts[:, -1:]).ceil()).sum(1, keepdim=True)
+            beginning = data.until(data.times.gather(1, rows)[:, 0])
+            pace = replace(self.pace, steps=4 * self.pace.window)
+            train(fit.objective, fit.model, fit.guide, beginning, self.parameters.trainable, pace)
+
+    def train_and_refine(self, paths: list[Path], will_correct: bool) -> None:
+        fit, pace, size = self.fit, self.pace, sum(path.grid.dt.numel() for path in paths)
+
+        def refine(excess: float, most: float = torch.inf) -> int:
+            factor = stepsize.factor_for(
+                excess, min(most, stepsize.MAX_STEPS / size / fit.data.scales.refinement)
+            )
+            fit.data = stepsize.refined(fit.data, factor) if factor > 1 else fit.data
+            return factor
+
+        refine(max(map(stepsize.stiffness, paths)) / 0.5)
+        self.approach(paths)
+        for attempt in itertools.count():
+            try:
+                self.train(pace)
+                error = stepsize.step_error(fit.model, fit.guide, fit.data, self.own)
+            except NonFiniteError:  # perhaps a stiffer drift than at the start
+                if attempt >= 2 or refine(8) == 1:
+                    raise
+                continue
+            # RK4's error falls sixteen-fold with each halving.
+            order = 4 if all(getattr(path.dynamics, "is_rk4", False) for path in paths) else 1
+            factor = refine((error / stepsize.TOLERANCE) ** (1 / order), most=16)
+            is_correctable = will_correct and error < 3 and not self.own and parts(fit.guide)[0]
+            if factor == 1 or is_correctable:
+                break
+            pace = replace(pace, learning_rate=self.pace.learning_rate * (1 if error > 10 else 0.3))
+        self.say(
+            f"Solver step {fit.data.scales.step / fit.data.scales.refinement:.3g}, which moves the "
+            f"answer by about {error / factor**order:.2g} standard deviations."
+        )
+
+    def correct(self, always_mcmc: bool) -> None:
+        fit, shared = self.fit, parts(self.fit.guide)[0]
+        if shared is None:
+            if always_mcmc:
+                raise ValueError(
+                    "method='pmmh' needs global pyro.sample sites, and a ready-made guide. With "
+                    "random effects, leave that guide's sites= at its default."
+                )
+            return
+        shape = Shape(*(x.detach() for x in shared.moments()))
+        likelihood, noise = Likelihood(fit.model, fit.guide, fit.data).tuned(shape.mean)
+        if noise > 2.5 and not always_mcmc:
+            self.say(
+                f"The log-likelihood's estimate varies by {noise:.1f}, too much to correct the "
+                "variational posterior, which may be too narrow."
+            )
+            return
+        if not always_mcmc:
+            fit.corrected, shape = importance_sample(likelihood, shape, self.pace.progress)
+            self.say(
+                f"Importance sampling: {fit.corrected.effective_draws:.0f} effective draws of "
+                f"{fit.corrected.log_weights.numel()}, with {likelihood.particles} particles."
+            )
+        if fit.corrected is None or not fit.corrected.is_reliable:
+            fit.corrected = metropolis(likelihood, shape, self.pace.progress)
+            self.say(
+                f"Particle MCMC: {fit.corrected.effective_draws:.0f} effective draws, R-hat "
+                f"{fit.corrected.r_hat:.3f}."
+            )
+
+
+@torch.no_grad()
+def _match_autoguide(guide: Guide, data: TimeSeries) -> None:
+    """Give the guide's own Gaussian the moments of its autoguide's draws."""
+    shared = guide.shared
+    assert shared is not None
+    traces = (trace_guide(guide, data)[0].nodes for _ in range(100 + 10 * sum(shared.sizes)))
+    points = torch.stack(
+        [
+            torch.cat([x.standardise(nodes[x.name]["value"]) for x in shared.sites])
+            for nodes in traces
+        ]
+    )
+    covariance = points.T.cov().reshape(points.shape[1], -1)
+    # A point estimate has no spread, and importance sampling must then find it.
+    root = torch.linalg.cholesky(
+        covariance + torch.where(covariance.diagonal() > 1e-12, 0, 0.01).diag()
+    )
+    shared.loc.copy_(points.mean(0))
+    shared.log_scale.copy_(root.diagonal().log())
+    shared.correlation.copy_(root / root.diagonal()[:, None])
