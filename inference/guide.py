@@ -59,7 +59,8 @@ class Guide(nn.Module):
     def __init__(self, model: Program, sites: Callable[[Program], Program] | None = None) -> None:
         super().__init__()
         self._model = (model,)  # in a tuple, so that its parameters do not become the guide's
-        self._autoguide = (sites(Declaring(model)) if sites else None,)
+        self._make_autoguide = sites
+        self._autoguide: tuple[Program | None] = (None,)
         self.shared: GaussianSites | None = None
         self.effects: GaussianSites | None = None
         self.is_set_up = self.detaches_density = False
@@ -70,6 +71,10 @@ class Guide(nn.Module):
 
     @property
     def autoguide(self) -> Program | None:
+        """Made on first use, and again after copying, which makes Pyro's forget their model."""
+        [found] = self._autoguide
+        if self._make_autoguide and (found is None or getattr(found, "_model", ()) is None):
+            self._autoguide = (self._make_autoguide(Declaring(self.model)),)
         return self._autoguide[0]
 
     def set_up(self, path: Path) -> None:

@@ -17,6 +17,7 @@ from pyro_sde.sites import drawn
 from .joint import Site, is_per_series
 
 _FIRST_SCALE = 0.1
+_COUPLING = 0.3  # the unit of a random effect's dependence on the global sites
 
 
 def robust_location_scale(draws: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,8 +61,9 @@ class _Coordinates(nn.Module):
             draws = draws.movedim(self.series_axis + 1, 1)[:, :16].flatten(0, 1)
         centre, spread = robust_location_scale(draws)
         self.register_buffer("centre", centre)
-        # A vague prior says nothing of how far the optimiser should step.
-        self.register_buffer("spread", spread.minimum(centre.abs().clamp(min=1)))
+        if self.series_axis is None:  # a vague prior overstates how far the optimiser should step
+            spread = (spread * spread.minimum(centre.abs().clamp(min=1))).sqrt()
+        self.register_buffer("spread", spread)
 
     def free(self, standard: Tensor) -> Tensor:
         return self.centre + self.spread * standard.reshape(standard.shape[:-1] + self.centre.shape)
@@ -122,7 +124,7 @@ class GaussianSites(nn.Module):
         size, mixing = sum(self.sizes), self.correlation[index]
         mean, scale = self.loc[index], self.log_scale[index].exp() * self.widening
         if noise is not None:
-            mean = mean + _FIRST_SCALE * matvec(mixing[..., size:], noise)
+            mean = mean + _COUPLING * matvec(mixing[..., size:], noise)
         return mean, scale[..., None] * (mixing[..., :size].tril(-1) + torch.eye(size).to(scale))
 
     def values(self, points: Tensor) -> dict[str, Tensor]:
@@ -153,9 +155,7 @@ class GaussianSites(nn.Module):
             if detaches_density and point.requires_grad:
                 mean, root = mean.detach(), root.detach()
                 if given:
-                    coupling = (
-                        _FIRST_SCALE * self.correlation[index][..., sum(self.sizes) :].detach()
-                    )
+                    coupling = _COUPLING * self.correlation[index][..., sum(self.sizes) :].detach()
                     mean = mean + matvec(coupling, given[1] - given[1].detach())
                 seen = solve_lower(root, point - mean)
             density = -0.5 * seen**2 - 0.5 * math.log(2 * math.pi) - root.diagonal(0, -2, -1).log()

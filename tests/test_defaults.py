@@ -118,7 +118,7 @@ def test_random_effects_and_their_mean_are_exact_jointly():
 
 
 def test_a_network_gets_an_encoder_and_stops_by_itself():
-    data = sde.TimeSeries(np.arange(6), np.random.default_rng(0).normal(size=(4, 6, 1)))
+    data = sde.TimeSeries(np.arange(6), np.random.default_rng(0).normal(size=(32, 6, 1)))
     fit = sde.fit(LatentSDE(1, 1, hidden_size=8), data, seed=0, progress=False)
     assert "GRUGuide and RenyiELBO" in fit.notes[0]
     assert fit.has_settled

@@ -11,7 +11,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_sde.inference import LinearizedGuide
+from pyro_sde.inference.joint import Program
 from pyro_sde.laws import solve_lower
+from pyro_sde.series import TimeSeries
 
 from .laplace import ridges
 from .likelihood import Likelihood, parts
@@ -131,18 +133,21 @@ def _spread_error(values: Tensor, log_weights: Tensor) -> float:
     )
 
 
-def _first_shapes(likelihood: Likelihood, shape: Shape) -> list[Shape]:
+def first_shapes(model: Program, guide: Program, data: TimeSeries) -> list[Shape]:
     """The guide's, a wider one in case that is too narrow, and some along any long tails."""
-    guide, found = likelihood.guide, [shape, Shape(shape.mean, 2 * shape.root)]
+    shared = parts(guide)[0]
+    assert shared is not None
+    shape = Shape(*(x.detach() for x in shared.moments()))
+    found = [shape, Shape(shape.mean, 2 * shape.root)]
     if isinstance(guide, LinearizedGuide) and guide.effects is None:
-        for mean, covariance in ridges(likelihood.model, guide, likelihood.data, *shape):
+        for mean, covariance in ridges(model, guide, data, *shape):
             root, failed = torch.linalg.cholesky_ex(covariance)
             found += [] if failed else [Shape(mean, root)]
     return found
 
 
 def importance_sample(
-    likelihood: Likelihood, shape: Shape, progress: bool
+    likelihood: Likelihood, shapes: list[Shape], progress: bool
 ) -> tuple[Posterior, Shape]:
     """Adaptive multiple importance sampling (Cornuet et al. 2012) from a mixture.
 
@@ -150,7 +155,7 @@ def importance_sample(
     """
     shared = parts(likelihood.guide)[0]
     assert shared is not None
-    shapes, used = _first_shapes(likelihood, shape), list[tuple[Shape, int]]()
+    shape, used = shapes[0], list[tuple[Shape, int]]()
     shares = torch.tensor([4.0 + len(shapes) / 2] + [1.0] * (len(shapes) - 1))
     points, log_joint = shape.mean.new_empty(0, len(shape.mean)), list[float]()
     with tqdm(desc="Importance sampling", disable=not progress, mininterval=0.5) as bar:
@@ -170,9 +175,8 @@ def importance_sample(
             values = torch.cat(
                 [x.reshape(len(points), -1) for x in shared.values(points).values()], 1
             )
-            is_precise = (
-                found.effective_draws >= _WANTED and _spread_error(values, log_weights) < 0.07
-            )
+            wanted = _WANTED if _spread_error(values, log_weights) < 0.07 else 3 * _WANTED
+            is_precise = found.effective_draws >= wanted
             is_hopeless = done >= 4 and found.effective_draws < 0.04 * len(points)
             if (is_precise and found.is_reliable) or is_hopeless or not lp.isfinite().any():
                 break

@@ -44,7 +44,11 @@ def refitted(
         fresh["effects"] = copy.deepcopy(effects)
         fresh["effects"].reset(data.population)
     if shared is not None and also_shared:
-        fresh |= {"shared": copy.deepcopy(shared).requires_grad_(), "_autoguide": (None,)}
+        fresh |= {
+            "shared": copy.deepcopy(shared).requires_grad_(),
+            "_autoguide": (None,),
+            "_make_autoguide": None,
+        }
     parameters = [
         x for key in ("shared", "effects") if key in fresh for x in fresh[key].parameters()
     ]

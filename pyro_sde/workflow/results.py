@@ -24,7 +24,7 @@ from .draws import Sampler
 from .fields import Field, diffusion_matrix, draw_field
 from .likelihood import Likelihood, parts
 from .ownership import Parameters, seeded
-from .posterior import Posterior, Shape, importance_sample
+from .posterior import Posterior, first_shapes, importance_sample
 from .refitting import is_same, refitted
 from .stepsize import is_network, step_error
 
@@ -195,7 +195,7 @@ class Fit:
                 found = self.corrected
                 if found is None or found.is_mcmc or not is_same(data, self.data):
                     found, _ = importance_sample(
-                        likelihood, Shape(*(x.detach() for x in shared.moments())), False
+                        likelihood, first_shapes(self.model, self.guide, data), False
                     )
                 return float(renyi_mean(found.log_weights[0], 0))
             estimates = [likelihood(None) for _ in range(draws)]

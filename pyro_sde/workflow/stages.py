@@ -19,7 +19,7 @@ from . import stepsize
 from .likelihood import Likelihood, parts
 from .optimise import Pace, train
 from .ownership import Parameters
-from .posterior import Shape, importance_sample, metropolis
+from .posterior import first_shapes, importance_sample, metropolis
 from .results import Fit
 
 
@@ -28,6 +28,7 @@ class Stages:
 
     def __init__(self, result: Fit, parameters: Parameters, own: list[Tensor], pace: Pace) -> None:
         self.fit, self.parameters, self.own, self.pace = result, parameters, own, pace
+        self.refinable: list[Path] = []
 
     def say(self, note: str) -> None:
         self.fit.notes.append(note)
@@ -62,16 +63,22 @@ class Stages:
             pace = replace(self.pace, steps=4 * self.pace.window)
             train(fit.objective, fit.model, fit.guide, beginning, self.parameters.trainable, pace)
 
+    @property
+    def step(self) -> float:
+        return self.fit.data.scales.step / self.fit.data.scales.refinement
+
+    def refine(self, excess: float, most: float = torch.inf) -> int:
+        """Shorten the step by what removes a first-order ``excess``, and say by how much."""
+        size = (
+            sum(path.grid.dt.numel() for path in self.refinable) * self.fit.data.scales.refinement
+        )
+        factor = stepsize.factor_for(excess, min(most, stepsize.MAX_STEPS / size))
+        if factor > 1:
+            self.fit.data = stepsize.refined(self.fit.data, factor)
+        return factor
+
     def train_and_refine(self, paths: list[Path], will_correct: bool) -> None:
-        fit, pace, size = self.fit, self.pace, sum(path.grid.dt.numel() for path in paths)
-
-        def refine(excess: float, most: float = torch.inf) -> int:
-            factor = stepsize.factor_for(
-                excess, min(most, stepsize.MAX_STEPS / size / fit.data.scales.refinement)
-            )
-            fit.data = stepsize.refined(fit.data, factor) if factor > 1 else fit.data
-            return factor
-
+        fit, pace, refine, self.refinable = self.fit, self.pace, self.refine, paths
         refine(max(map(stepsize.stiffness, paths)) / 0.5)
         self.approach(paths)
         for attempt in itertools.count():
@@ -90,7 +97,7 @@ class Stages:
                 break
             pace = replace(pace, learning_rate=self.pace.learning_rate * (1 if error > 10 else 0.3))
         self.say(
-            f"Solver step {fit.data.scales.step / fit.data.scales.refinement:.3g}, which moves the "
+            f"Solver step {self.step:.3g}, which moves the "
             f"answer by about {error / factor**order:.2g} standard deviations."
         )
 
@@ -103,7 +110,17 @@ class Stages:
                     "random effects, leave that guide's sites= at its default."
                 )
             return
-        shape = Shape(*(x.detach() for x in shared.moments()))
+        shapes = first_shapes(fit.model, fit.guide, fit.data)
+        # A step that suits the centre can cut short a tail in which the drift is stiffer.
+        while self.refinable and (tail := [shape.mean for shape in shapes[2:]]):
+            if (
+                self.refine(stepsize.stiffness_at(fit.model, fit.guide, fit.data, tail) / 0.25, 4)
+                == 1
+            ):
+                break
+            self.say(f"Solver step {self.step:.3g}, for a tail of the posterior.")
+            shapes = first_shapes(fit.model, fit.guide, fit.data)
+        shape = shapes[0]
         likelihood, noise = Likelihood(fit.model, fit.guide, fit.data).tuned(shape.mean)
         if noise > 2.5 and not always_mcmc:
             self.say(
@@ -112,7 +129,7 @@ class Stages:
             )
             return
         if not always_mcmc:
-            fit.corrected, shape = importance_sample(likelihood, shape, self.pace.progress)
+            fit.corrected, shape = importance_sample(likelihood, shapes, self.pace.progress)
             self.say(
                 f"Importance sampling: {fit.corrected.effective_draws:.0f} effective draws of "
                 f"{fit.corrected.log_weights.numel()}, with {likelihood.particles} particles."

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_sde.inference.calibration import calibrate
-from pyro_sde.inference.joint import Program
+from pyro_sde.inference.joint import Program, trace_guide, trace_model
 from pyro_sde.inference.latents import setting
 from pyro_sde.laws import matvec
 from pyro_sde.paths import Path
@@ -41,6 +41,17 @@ def stiffness(path: Path) -> float:
     """The drift's fastest rate, near the data, times the step."""
     found = calibrate(path)
     return float(path.stiffness(found.states, found.inputs).quantile(0.9))
+
+
+@torch.no_grad()
+def stiffness_at(model: Program, guide: Program, data: TimeSeries, points: list[Tensor]) -> float:
+    """The greatest ``stiffness`` of a path with noise, over some values of the global sites."""
+    found = [0.0]
+    for point in points:
+        with setting(parts(guide)[0], pinned=point):
+            joint = trace_model(model, trace_guide(guide, data)[0], stiffness, data)
+        found += [value for path, value in joint.paths if path.dynamics.noise_size]
+    return max(found)
 
 
 def step_error(
