@@ -129,7 +129,7 @@ def _check_registered(parameters: list[Tensor], joint: Joint[Tensor]) -> None:
     if shapes := [list(x.shape) for x in strangers]:
         raise ValueError(
             f"A network with parameters of shapes {shapes} is not registered with Pyro, so it "
-            "would never train. Call pyro.module(name, network) in the model, make the model a "
-            "PyroModule, whose forward makes the process, or freeze it with requires_grad_(False). "
-            "If it is registered, another network holds its name: call pyro.clear_param_store()."
+            "would never train. Call pyro.module(name, network) in the model, or use it in the "
+            "forward of a PyroModule, or freeze it with requires_grad_(False). If it is "
+            "registered, another network holds its name: call pyro.clear_param_store()."
         )

@@ -57,7 +57,7 @@ class Probe:
                     "tell one step from the next. Subtract an origin from the times, or use "
                     "float64."
                 )
-        if z._version:
+        if not torch.equal(z.nan_to_num(), self.z.nan_to_num()):
             raise ValueError(f"{function.what} changes z in place; work on z.clone().")
         return result
 

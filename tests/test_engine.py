@@ -236,6 +236,17 @@ def test_special_values_and_accuracy(dtype):
         )
 
 
+@pytest.mark.parametrize("name", ["reshape", "linear", "bmm"])
+def test_inference_mode_shows_composite_operators(name):
+    w, z, x = torch.randn(WIDTH, WIDTH), torch.randn(2, 3, WIDTH), torch.randn(4, 2, 3, WIDTH)
+
+    def step(carry, inputs):
+        return {"z": SAME_SHAPE[name](carry["z"], inputs["x"], w).tanh()}, {}
+
+    with torch.inference_mode():
+        assert_same(step, {"z": z}, {"x": x})
+
+
 def test_captured_values_never_go_stale():
     state = {"tensor": leaf(WIDTH), "number": 0.5, "power": 2, "mask": torch.rand(WIDTH) > 0.5}
 

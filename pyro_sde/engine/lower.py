@@ -49,7 +49,9 @@ class _Mirror(DispatchMode):
 
     def read(self, tensor: Tensor) -> View:
         if _storage(tensor) not in self.contents:
-            return self.table(tensor)  # a constant of a decomposition or a derivative
+            if tensor.dim():
+                raise Unsupported("a derivative uses a tensor that the step did not")
+            return self.table(tensor)  # a constant of a derivative's formula
         node = self.contents[_storage(tensor)]
         view = View(node, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
         return -view if tensor.is_neg() else view
@@ -79,10 +81,18 @@ class _Mirror(DispatchMode):
         kwargs = kwargs or {}
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         name = func.overloadpacket.__name__
-        if func.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"):
-            return func(*args, **kwargs)
+        if (
+            name == "lift_fresh" and _storage(args[0]) not in self.contents
+        ):  # a constant of a decomposition
+            self.write(args[0], self.table(args[0]))
+            return args[0]
         if torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
+        if func.is_view or name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"):
+            result = func(*args, **kwargs)
+            # Some, such as reshape, may copy; then they are lowered like any other operator.
+            if all(_storage(x) == _storage(args[0]) for x in tree_leaves(result)):
+                return result
         if func.namespace == "prims":
             with self:
                 return func.impl_aten(*args, **kwargs)
@@ -190,6 +200,7 @@ def _replay(recording: Recording, sources: list[Tensor]) -> list[Tensor]:
     return [values[slot] for slot in record.results]
 
 
+@torch.inference_mode(False)
 def lower(
     recording: Recording,
     moving: Sequence[bool],

@@ -7,10 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_sde.inference import (
-    Guide,
-    NonFiniteError,
-)
+from pyro_sde.inference import Guide, NonFiniteError
 from pyro_sde.inference.joint import trace_guide
 from pyro_sde.paths import Path
 from pyro_sde.series import TimeSeries
@@ -43,10 +40,8 @@ class Stages:
         fit.losses += losses
         if not pace.steps:
             fit.has_settled = settled
-            self.say(
-                f"The loss {'settled' if settled else 'was still falling'} after {len(losses)} "
-                "steps."
-            )
+            outcome = "settled" if settled else "was still falling"
+            self.say(f"The loss {outcome} after {len(losses)} steps.")
         if isinstance(fit.guide, Guide) and fit.guide.autoguide and fit.guide.shared:
             _match_autoguide(fit.guide, fit.data)
 
@@ -97,8 +92,8 @@ class Stages:
                 break
             pace = replace(pace, learning_rate=self.pace.learning_rate * (1 if error > 10 else 0.3))
         self.say(
-            f"Solver step {self.step:.3g}, which moves the "
-            f"answer by about {error / factor**order:.2g} standard deviations."
+            f"Solver step {self.step:.3g}, which moves the answer by about "
+            f"{error / factor**order:.2g} standard deviations."
         )
 
     def correct(self, always_mcmc: bool) -> None:
@@ -113,10 +108,8 @@ class Stages:
         shapes = first_shapes(fit.model, fit.guide, fit.data)
         # A step that suits the centre can cut short a tail in which the drift is stiffer.
         while self.refinable and (tail := [shape.mean for shape in shapes[2:]]):
-            if (
-                self.refine(stepsize.stiffness_at(fit.model, fit.guide, fit.data, tail) / 0.25, 4)
-                == 1
-            ):
+            stiffness = stepsize.stiffness_at(fit.model, fit.guide, fit.data, tail)
+            if self.refine(stiffness / 0.25, most=4) == 1:
                 break
             self.say(f"Solver step {self.step:.3g}, for a tail of the posterior.")
             shapes = first_shapes(fit.model, fit.guide, fit.data)
