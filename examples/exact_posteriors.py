@@ -4,7 +4,7 @@
 
 ``ou`` and ``well`` print each site's error in exact standard deviations, and the ratio of standard
 deviations. ``calibration`` draws parameters and data from the prior, and counts how often the
-90% intervals hold the truth.
+90% intervals hold the truth, beside the exact posterior's.
 """
 
 import argparse
@@ -82,8 +82,8 @@ def quadrature(data: sde.TimeSeries, depth: float, sigma: float) -> float:
     return total
 
 
-def exact_moments(data: sde.TimeSeries, log_likelihood: Callable, priors: dict, size: int) -> dict:
-    """Each site's posterior mean and standard deviation, on a grid that closes in on the mass."""
+def exact_grid(data: sde.TimeSeries, log_likelihood: Callable, priors: dict, size: int) -> tuple:
+    """The sites' logs, and their posterior weights, on a grid that closes in on the mass."""
     limits = [(loc - 5 * scale, loc + 3.5 * scale) for loc, scale in priors.values()]
     limits = limits if log_likelihood is kalman else [(-1.5, 1.5), (-1.0, 0.7)]
     for _ in range(2):
@@ -94,6 +94,22 @@ def exact_moments(data: sde.TimeSeries, log_likelihood: Callable, priors: dict, 
         pads = [(high - low) / size for low, high in limits]
         limits = [(x[held].min() - p, x[held].max() + p) for x, p in zip(logs, pads, strict=True)]
     weights = np.exp(density - density.max()) / np.exp(density - density.max()).sum()
+    return logs, weights
+
+
+def exact_ranks(data: sde.TimeSeries, truth: dict) -> list[float]:
+    """The exact posterior probability below each true value of the Ornstein–Uhlenbeck model."""
+    logs, weights = exact_grid(data, kalman, OU_PRIORS, 60)
+    below = (
+        (np.log(v) - x) / np.diff(np.unique(x))[0] + 0.5
+        for x, v in zip(logs, truth.values(), strict=True)
+    )
+    return [(weights * share.clip(0, 1)).sum() for share in below]
+
+
+def exact_moments(data: sde.TimeSeries, log_likelihood: Callable, priors: dict, size: int) -> dict:
+    """Each site's posterior mean and standard deviation."""
+    logs, weights = exact_grid(data, log_likelihood, priors, size)
     means = [(weights * np.exp(x)).sum() for x in logs]
     spreads = [
         np.sqrt((weights * (np.exp(x) - m) ** 2).sum()) for x, m in zip(logs, means, strict=True)
@@ -122,15 +138,17 @@ def report(label: str, model: Callable, data: sde.TimeSeries, exact: dict, seed:
 
 
 def calibrate(seeds: range) -> None:
-    covered = []
+    ranks = []
     for seed in seeds:
         rng = np.random.default_rng(seed)
         truth = {name: rng.lognormal(*prior) for name, prior in OU_PRIORS.items()}
-        fit = sde.fit(ornstein_uhlenbeck, simulate_ou(rng, 40, **truth), seed=seed, progress=False)
-        draws = fit.posterior()
-        covered.append([0.05 <= float((draws[k] < x).mean()) <= 0.95 for k, x in truth.items()])
-        shares = dict(zip(truth, np.mean(covered, 0).round(2).tolist(), strict=True))
-        print(f"{len(covered)} data sets: {shares}, in all {np.mean(covered):.3f}", flush=True)
+        data = simulate_ou(rng, 40, **truth)
+        draws = sde.fit(ornstein_uhlenbeck, data, seed=seed, progress=False).posterior()
+        ranks.append(
+            [[float((draws[k] < x).mean()) for k, x in truth.items()], exact_ranks(data, truth)]
+        )
+        ours, exact = (np.abs(np.array(ranks) - 0.5) <= 0.45).mean(0).round(2)
+        print(f"{len(ranks)} data sets, {list(truth)}: {ours}, exactly {exact}", flush=True)
 
 
 def main() -> None:
