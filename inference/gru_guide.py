@@ -129,7 +129,7 @@ class _Encoder(nn.Module):
         values, mask = take(self._filled(path), rows), take(data.mask, rows).to(path.dtype)
         mask[:, 0] = 0
         following = nn.functional.pad(gaps.log1p(), (0, 1)).to(path.dtype)
-        features = torch.cat([values, mask - 1, following[..., None]], -1)
+        features = torch.cat([values.clamp(-10, 10), mask - 1, following[..., None]], -1)
         # Where the start is at the first observation, its state is that observation's.
         present = torch.cat([gaps[:, :1] > 1e-3, present], 1)
         return self.gru(features, present), values @ self.direct

@@ -34,9 +34,12 @@ class Scales(NamedTuple):
         cells = values.flatten(0, 1).double()
         mean = cells.nanmean(0).nan_to_num()
         spread = (cells - mean).square().nanmean(0).sqrt().nan_to_num()
-        # A constant channel has no scale but its size.
+        # A channel is constant if it varies by no more than rounding, or by next to nothing beside
+        # both its own size and the other channels. Scaling that up would make a signal of it.
         constant = spread <= torch.finfo(values.dtype).eps * mean.abs()
-        spread = torch.where(constant, torch.where(mean == 0, 1, 1e-2 * mean.abs()), spread)
+        constant |= (spread < 1e-3 * mean.abs()) & (spread < 1e-6 * spread.max())
+        others = spread[~constant].median() if not constant.all() else (mean == 0) * 100.0
+        spread = torch.where(constant, 1e-2 * mean.abs().maximum(others), spread)
         # Bursts of close times must not force tiny steps across the long gaps between them.
         step = float(max(gaps.median() / 4, gaps.mean() / 16))
         smallest = np.gcd.reduce(gaps.long().numpy()) if (gaps % 1 == 0).all() else gaps.min()

@@ -46,6 +46,13 @@ def test_times_keep_float64_and_the_arguments_are_not_shared():
     assert data.values.flatten().tolist() == [1, 1]
 
 
+def test_a_constant_channel_is_not_scaled_up_but_a_small_one_is():
+    wave = np.sin(np.arange(50.0))
+    values = np.stack([wave, 1e-5 + 3e-10 * wave, 1e-9 * wave, 1e4 + wave, 0 * wave], -1)
+    spread = sde.TimeSeries(np.arange(50), values[None]).scales.spread / wave.std()
+    assert spread.tolist() == pytest.approx([1, 1e-2, 1e-9, 1, 1e-2], rel=0.01, abs=0)
+
+
 def test_a_masked_array_is_missing_where_masked():
     data = sde.TimeSeries([0, 1], np.ma.array([1.0, -999.0], mask=[False, True]))
     assert data.mask.flatten().tolist() == [True, False]
