@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import arviz as az
 import numpy as np
@@ -243,3 +244,16 @@ def test_heavy_libraries_are_imported_only_when_needed():
         "assert not {'arviz', 'pandas', 'matplotlib'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_walking_example_beats_its_baselines(shared_data):
+    script = Path(__file__).parents[1] / "examples" / "walking.py"
+    command = [sys.executable, script, shared_data / "mocap35", "--split", "val", "--steps", "600"]
+    output = subprocess.check_output(command, text=True)
+
+    def errors(name):
+        return [float(line.split()[-1]) for line in output.splitlines() if name in line]
+
+    assert len(errors("filled: mean")) == 2
+    assert max(errors("filled: mean")) < errors("last frame held")[0]
+    assert max(errors("forecast: mean")) < errors("forecast: zero")[0]
