@@ -37,7 +37,7 @@ class Scales(NamedTuple):
         # A channel is constant if it varies by no more than rounding, or by next to nothing beside
         # both its own size and the other channels. Scaling that up would make a signal of it.
         constant = spread <= torch.finfo(values.dtype).eps * mean.abs()
-        constant |= (spread < 1e-3 * mean.abs()) & (spread < 1e-6 * spread.max())
+        constant |= (spread < 1e-3 * mean.abs()) & (spread < 1e-9 * spread.max())
         others = spread[~constant].median() if not constant.all() else (mean == 0) * 100.0
         spread = torch.where(constant, 1e-2 * mean.abs().maximum(others), spread)
         # Bursts of close times must not force tiny steps across the long gaps between them.

@@ -152,7 +152,7 @@ def sample_path(path: Path) -> Tensor:
 
 def marks(path: Path) -> dict[str, Any]:
     """The ``infer`` of a site of ``path`` that adds nothing to the log-density."""
-    return {"pyro_sde": path, "_deterministic": True}
+    return {"pyro_sde": path, "_deterministic": True, "is_auxiliary": True}
 
 
 def sample_emission(path: Path, emission: Emission, states: Tensor) -> Tensor:
