@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
-from pyro_sde.laws import matvec, solve_lower
+from pyro_sde.laws import LOG_ROOT_TWO_PI, matvec, solve_lower
 from pyro_sde.plate import NAME, SeriesPlate
 from pyro_sde.sites import drawn
 
@@ -158,7 +158,7 @@ class GaussianSites(nn.Module):
                     coupling = _COUPLING * self.correlation[index][..., sum(self.sizes) :].detach()
                     mean = mean + matvec(coupling, given[1] - given[1].detach())
                 seen = solve_lower(root, point - mean)
-            density = -0.5 * seen**2 - 0.5 * math.log(2 * math.pi) - root.diagonal(0, -2, -1).log()
+            density = -0.5 * seen**2 - LOG_ROOT_TWO_PI - root.diagonal(0, -2, -1).log()
             density = density if self.pinned is None else torch.zeros_like(density)
             for site, *parts in zip(
                 self.sites, point.split(self.sizes, -1), density.split(self.sizes, -1), strict=True

@@ -15,7 +15,7 @@ from pyro_sde.engine import (
 )
 from pyro_sde.inputs import for_scan
 from pyro_sde.laws import Law, cholesky, matvec, solve_lower, unvalidated
-from pyro_sde.parameters import leaves
+from pyro_sde.parameters import leaves, zero_with_gradient
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 
@@ -76,7 +76,7 @@ def _only_for_guide(filtered: Tensor, bound: Tensor) -> Tensor | float:
     if not (own := [x for x in leaves(filtered) if id(x) not in shared]):
         return 0.0
     gradients = torch.autograd.grad(filtered, own, retain_graph=True, materialize_grads=True)
-    return sum((g * (x - x.detach())).sum() for g, x in zip(gradients, own, strict=True))
+    return zero_with_gradient(gradients, own)
 
 
 def _check_full_rank(path: Path) -> None:

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from pyro_sde.engine import eager
+from pyro_sde.parameters import zero_with_gradient
 
 
 class Substitute(TorchFunctionMode):
@@ -42,6 +43,4 @@ def with_forward_gradient(loss: Callable[[], Tensor], parameters: Sequence[Tenso
         every = tuple(range(len(parameters)))
         differentiate = torch.func.jacfwd(of, every, has_aux=True, randomness="same")
         gradients, value = differentiate(*(x.detach() for x in parameters))
-    return value + sum(
-        (g * (x - x.detach())).sum() for g, x in zip(gradients, parameters, strict=True)
-    )
+    return value + zero_with_gradient(gradients, parameters)

@@ -9,11 +9,9 @@ from torch.distributions import Distribution, constraints, transform_to
 
 from .engine import Tensors
 from .inputs import Bound
-from .laws import cholesky, solve_lower, unvalidated, unwrap
+from .laws import LOG_ROOT_TWO_PI, cholesky, solve_lower, unvalidated, unwrap
 from .probe import Probe
 from .series import TimeSeries
-
-_LOG_ROOT_TWO_PI = 0.9189385332046727
 
 
 def _columns(channels: Hashable | Sequence[Hashable] | slice | None, data: TimeSeries) -> list[int]:
@@ -191,5 +189,5 @@ def _marginal_normal(normal: dist.MultivariateNormal, values: Tensor, missing: T
     identity = torch.eye(values.shape[-1], dtype=values.dtype)
     factor = cholesky(torch.where(either, identity, normal.covariance_matrix))
     white = solve_lower(factor, torch.where(missing, 0, values - normal.loc))
-    terms = 0.5 * white**2 + factor.diagonal(dim1=-2, dim2=-1).log() + _LOG_ROOT_TWO_PI
+    terms = 0.5 * white**2 + factor.diagonal(dim1=-2, dim2=-1).log() + LOG_ROOT_TWO_PI
     return -torch.where(missing, 0, terms).sum(-1)

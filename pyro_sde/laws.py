@@ -13,6 +13,8 @@ from torch import distributions as dist
 from torch.distributions import Distribution, Transform, biject_to
 from torch.distributions.transforms import ComposeTransform, identity_transform
 
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
 
 @contextmanager
 def unvalidated() -> Iterator[None]:
@@ -172,7 +174,7 @@ class Law:
         scale = self.factor.diagonal(dim1=-2, dim2=-1) if self.is_matrix else self.factor
         free = self.mean + self.shift(noise)
         stretch = self.transform.log_abs_det_jacobian(free, self.transform(free))
-        return -(0.5 * noise**2 + 0.5 * math.log(2 * math.pi) + scale.log() + stretch).sum(-1)
+        return -(0.5 * noise**2 + LOG_ROOT_TWO_PI + scale.log() + stretch).sum(-1)
 
 
 def _unconstrain(distribution: Distribution) -> Transform:

@@ -1,6 +1,6 @@
 """Keep networks and Pyro's parameter store in step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyro
 from torch import Tensor, nn
@@ -37,3 +37,8 @@ def behind(value: Tensor) -> list[Tensor]:
     if hasattr(value, "unconstrained"):
         return [value.unconstrained()]
     return [value] if value.is_leaf else list(leaves(value))
+
+
+def zero_with_gradient(gradients: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor | float:
+    """A term that adds nothing to a loss, and ``gradients`` to those of ``parameters``."""
+    return sum((g * (x - x.detach())).sum() for g, x in zip(gradients, parameters, strict=True))
