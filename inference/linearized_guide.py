@@ -13,6 +13,7 @@ from .guide import Guide
 from .linearization import Linearization, Reference
 from .loop import Noise, run_particles
 from .potential import Conditional, PotentialProposal
+from .renyi import or_impossible
 
 _SHARES = (1.0, 0.6, 0.3, 0.1, 0.03, 0.01, 0.001, 0.0)  # of a Newton step, tried side by side
 _MAX_ITERATIONS = 30
@@ -30,7 +31,7 @@ class LinearizedGuide(Guide):
     differentiates_model = True
 
     def propose(self, path: Path) -> Proposal:
-        return linearize(path)[1]
+        return linearize(path)[1] if path.is_random else Proposal()
 
 
 class InformationProposal(PotentialProposal):
@@ -102,7 +103,7 @@ def _improve(
     found = run_particles(path, proposal, still, keep_paths=True)
     effort = (found.steps["noise"] ** 2).sum(-1) * (path.grid.dt > 0).T[..., None]
     fit = (found.steps["log_likelihood"] - effort / 2).sum(0) - (found.start.noise**2).sum(-1) / 2
-    highest, best = fit.nan_to_num(-torch.inf, -torch.inf, -torch.inf).max(1)
+    highest, best = or_impossible(fit).max(1)
     chosen = (found.steps[key][:, series, best] for key in ("state", "noise"))
     gain = torch.where(highest.isfinite(), (highest - fit[:, -1]).nan_to_num(torch.inf), torch.nan)
     return _reference(path, found.start.noise[series, best], *chosen), gain

@@ -17,6 +17,11 @@ from .potential import PotentialProposal
 from .sensitivities import with_forward_gradient
 
 
+def or_impossible(log_weights: Tensor) -> Tensor:
+    """A log-weight that is not finite comes from a diverged path, and counts for nothing."""
+    return log_weights.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+
+
 def renyi_mean(log_weights: Tensor, alpha: float) -> Tensor:
     """``log mean exp((1 − α) log w) / (1 − α)`` over the last axis, with its limits at 1 and ∞."""
     if alpha == 1:

@@ -109,6 +109,11 @@ class Path:
         self.scale: float | Tensor = 1.0
         self.states: Tensor | None = None
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the path is uncertain, given the ordinary sites."""
+        return bool(self.dynamics.noise_size) or self.initial is not None
+
     def inputs_on(self, grid: Grid) -> Tensors:
         return step_inputs(self.given_inputs, self.data, grid, self.dtype)
 

@@ -28,7 +28,8 @@ class Laplace(Objective):
 
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
         still = Noise(*map(torch.zeros_like, Noise.draw(path, 1)))
-        return run_particles(path, linearize(path)[1], still).log_weights().sum(0)[:, 0]
+        proposal = linearize(path)[1] if path.is_random else Proposal()
+        return run_particles(path, proposal, still).log_weights().sum(0)[:, 0]
 
 
 def inverse_root(hessian: Tensor) -> Tensor:

@@ -11,12 +11,13 @@ from pyro_sde.inference.fivo import Resampling
 from pyro_sde.inference.joint import Joint, Program, is_per_series, run_joint
 from pyro_sde.inference.latents import GaussianSites, setting
 from pyro_sde.inference.loop import Noise, run_particles
-from pyro_sde.inference.renyi import renyi_mean
+from pyro_sde.inference.renyi import or_impossible, renyi_mean
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 
 _MAX_WORK = 4_000_000  # particle steps in one estimate
+_FREE_WORK = 600_000  # as many as take the time of running the model itself
 _REPLICAS = 32
 
 
@@ -44,15 +45,11 @@ class Estimate(NamedTuple):
     @property
     def log_likelihood(self) -> Tensor:
         """``[series]``."""
-        return renyi_mean(self.log_weights.T, 0).nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+        return or_impossible(renyi_mean(self.log_weights.T, 0))
 
     @property
     def log_joint(self) -> float:
-        return float(
-            (self.log_prior + self.log_likelihood.sum()).nan_to_num(
-                -torch.inf, -torch.inf, -torch.inf
-            )
-        )
+        return float(or_impossible(self.log_prior + self.log_likelihood.sum()))
 
 
 @dataclass
@@ -78,8 +75,7 @@ class Likelihood:
         """At ``point`` of the global coordinates, or with None, at a draw of the guide's."""
 
         def run(path: Path, proposal: Proposal) -> tuple[Tensor, int]:
-            is_random = path.dynamics.noise_size or path.initial is not None
-            size = self.particles if is_random else 1
+            size = self.particles if path.is_random else 1
             resampling = Resampling(path, size)
             found = run_particles(path, proposal, Noise.draw(path, size), resampling)
             return resampling.log_evidence(found)[:, 0], size * path.grid.dt.numel()
@@ -89,9 +85,7 @@ class Likelihood:
             joint = run_joint(self.model, self.guide, run, self.repeated)
         log_prior, log_weights = site_weights(joint, len(self.repeated))
         log_weights = log_weights + sum(found for _, (found, _) in joint.paths)
-        log_weights = log_weights.nan_to_num(-torch.inf, -torch.inf, -torch.inf).view(
-            self.replicas, -1
-        )
+        log_weights = or_impossible(log_weights).view(self.replicas, -1)
         return Estimate(log_prior, log_weights, sum(work for _, (_, work) in joint.paths))
 
     def far_out(self, point: Tensor) -> Estimate:
@@ -111,9 +105,15 @@ class Likelihood:
         return effects.latest.unflatten(0, (self.replicas, -1))[chosen, torch.arange(len(chosen))]
 
     def tuned(self, point: Tensor | None) -> tuple["Likelihood", float]:
-        """With enough particles for a standard deviation below 1, if affordable; and that."""
+        """With enough particles for a standard deviation below 1, if affordable; and that.
+
+        A few estimates can look steadier than they are, so while particles cost little it asks
+        more.
+        """
         estimates = [self(point) for _ in range(8)]
         spread = float(torch.tensor([x.log_joint for x in estimates]).std().nan_to_num(torch.inf))
-        if spread < 0.9 or 4 * estimates[0].work > _MAX_WORK or self.particles >= 1024:
+        work = estimates[0].work
+        enough = 0.3 if 2 * work <= _FREE_WORK else 0.9
+        if spread < enough or 4 * work > _MAX_WORK or self.particles >= 1024:
             return self, spread
         return replace(self, particles=2 * self.particles, replicas=2 * self.replicas).tuned(point)

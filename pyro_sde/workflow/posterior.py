@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from pyro_sde.inference import LinearizedGuide
 from pyro_sde.inference.joint import Program
+from pyro_sde.inference.renyi import or_impossible
 from pyro_sde.laws import solve_lower
 from pyro_sde.series import TimeSeries
 
@@ -182,9 +183,7 @@ def importance_sample(
                 break
             # Each shape moves to its own part of the posterior, and is given draws by how much that
             # part adds to the variance. The wide one stays as it is.
-            owned = (torch.stack(mixture[-len(shapes) :]).log_softmax(0) + log_weights).nan_to_num(
-                -torch.inf, -torch.inf, -torch.inf
-            )
+            owned = or_impossible(torch.stack(mixture[-len(shapes) :]).log_softmax(0) + log_weights)
             distance = solve_lower(shape.root, points - shape.mean).square().mean(1)
             shares = (owned + 0.5 * distance.log1p()).logsumexp(1).softmax(0).float()
             shapes = [

@@ -183,7 +183,8 @@ class Fit:
         """An estimate of ``log p(data)``, with every latent site integrated over its prior.
 
         It is the log of an unbiased estimate, so on average it is too low. With global sites it
-        takes as many draws as importance sampling needs.
+        takes as many draws as importance sampling needs, and for the training data reuses the
+        fit's.
         """
         data = self._adopt(data)
         with self._query(seed), self._refitted(data, also_shared=True):
@@ -233,13 +234,13 @@ class Fit:
         data, found = self._adopt(self.data if data is None else data), self.corrected
         chains = 1 if found is None else len(found.points)
         with self._query(seed), self._refitted(data):
-            sampler, stats = self._sampler(draws, particles), {}
             prior = Sampler(self.model, self.guide, draws, None).simulate(None, data.blank())
-            if found is not None:
+            if found is None:
+                sampler, stats = self._sampler(draws, particles), {}
+            else:
                 chosen = found.choose(chains * draws)
-                sampler = Sampler(
-                    self.model, self.guide, len(chosen), found.points.flatten(0, 1)[chosen]
-                )
+                points = found.points.flatten(0, 1)[chosen]
+                sampler = Sampler(self.model, self.guide, len(chosen), points)
                 stats = {name: x.flatten()[chosen] for name, x in found.stats.items()}
             return to_arviz(sampler.smooth(data, data.times, particles), prior, stats, data, chains)
 

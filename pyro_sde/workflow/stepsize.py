@@ -60,8 +60,8 @@ def step_error(
     """How far the solver's step moves the answer, in posterior standard deviations.
 
     Halving the step changes the gradient, and a Newton step turns that into a shift, which is half
-    of a first-order error. A model with no
-    parameters, or with a network's many, is judged by its log evidence, in units of 2 nats.
+    of a first-order error. A model with no parameters, or with a network's many, is judged by its
+    log evidence, in units of 2 nats.
     """
     gaussians = [x for x in parts(guide) if x is not None]
     parameters = parameters if sum(x.numel() for x in parameters) <= _MAX_PARAMETERS else []
