@@ -20,7 +20,7 @@ from .laplace import ridges
 from .likelihood import Likelihood, parts
 
 _DEGREES = 5  # of freedom: the best Gaussian can be far too narrow
-_ROUND, _MAX_ROUNDS = 128, 16
+_ROUND, _MAX_DRAWS = 128, 2048
 _WANTED, _LEAST = 160, 100  # effective draws
 _CHAINS, _WARMUP, _BLOCK, _MAX_BLOCKS = 4, 150, 250, 6
 
@@ -156,13 +156,13 @@ def importance_sample(
     """
     shared = parts(likelihood.guide)[0]
     assert shared is not None
-    shape, used = shapes[0], list[tuple[Shape, int]]()
+    shape, used, size = shapes[0], list[tuple[Shape, int]](), float(_ROUND)
     shares = torch.tensor([4.0 + len(shapes) / 2] + [1.0] * (len(shapes) - 1))
     points, log_joint = shape.mean.new_empty(0, len(shape.mean)), list[float]()
     with tqdm(desc="Importance sampling", disable=not progress, mininterval=0.5) as bar:
-        for done in range(1, _MAX_ROUNDS + 1):
+        while len(points) < _MAX_DRAWS:
             shares = 0.9 * shares / shares.sum() + 0.1 / len(shapes)
-            plan = list(zip(shapes, (_ROUND * shares).ceil().int().tolist(), strict=True))
+            plan = list(zip(shapes, (size * shares).ceil().int().tolist(), strict=True))
             used, points = used + plan, torch.cat([points, *(x.draw(count) for x, count in plan)])
             for point in points[len(log_joint) :]:
                 log_joint.append(likelihood.far_out(point).log_joint)
@@ -178,9 +178,11 @@ def importance_sample(
             )
             wanted = _WANTED if _spread_error(values, log_weights) < 0.07 else 3 * _WANTED
             is_precise = found.effective_draws >= wanted
-            is_hopeless = done >= 4 and found.effective_draws < 0.04 * len(points)
+            is_hopeless = len(points) >= 4 * _ROUND and found.effective_draws < 0.04 * len(points)
             if (is_precise and found.is_reliable) or is_hopeless or not lp.isfinite().any():
                 break
+            lacking = len(points) * (wanted / max(found.effective_draws, 1) - 1)
+            size = min(_ROUND, max(_ROUND / 4, lacking)) if lacking > 0 else _ROUND
             # Each shape moves to its own part of the posterior, and is given draws by how much that
             # part adds to the variance. The wide one stays as it is.
             owned = or_impossible(torch.stack(mixture[-len(shapes) :]).log_softmax(0) + log_weights)
