@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_sde.engine import Tensors, eager
+from pyro_sde.exact import exact_states
 from pyro_sde.grid import grid_beyond
 from pyro_sde.laws import matvec, unvalidated
 from pyro_sde.paths import Path
@@ -77,4 +78,10 @@ def calibrate(path: Path) -> Calibration:
     with unvalidated():
         standard, covariance = _newton(fit, centre.new_zeros(len(series), path.state_size))
     variance = covariance.diagonal(0, -2, -1).median(0).values * spread**2
-    return Calibration(series, times, inputs, centre + spread * standard, variance)
+    states = centre + spread * standard
+    if (exact := exact_states(path)) is not None:
+        known = path.dynamics.transform.inv(exact[series, times])
+        known = torch.where(known.isnan(), known.nanmean(0), known)
+        states = torch.where(known.isnan(), states, known)
+        variance = torch.where(known[0].isnan(), variance, 1e-4 * (states.var(0, False) + variance))
+    return Calibration(series, times, inputs, states, variance)

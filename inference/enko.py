@@ -125,9 +125,10 @@ class _EnsembleUpdate(Interaction):
 
     def _whiten(self, observation: Observation) -> tuple[Tensor, Tensor, Tensor]:
         """The emission's mean, error and spread, over its typical spread; 0 where missing."""
-        emission, distribution, values = observation
+        emission, distribution, cells = observation
+        values = emission.uncensored(cells)
         mean, variance = (emission.as_channels(x, len(values)) for x in moments(distribution))
-        missing = values.isnan()
+        missing = values.isnan() | (emission.coordinates is not None)  # which all particles hit
         variance = variance + torch.finfo(mean.dtype).tiny ** 0.5
         weight = torch.where(missing, 0, (ensemble_sum(variance) / self.size).rsqrt())
         error = torch.where(missing, 0, values) - mean

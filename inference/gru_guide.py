@@ -159,7 +159,13 @@ class _Encoder(nn.Module):
             start = self._potential(
                 self.start_head(hidden[:, 0]), 0 * direct[:, 0], law.mean, scale
             )
-        start["present"] = (grid.upcoming[:, :1] >= 0).to(path.dtype)
+        # ψ knows of no jump, so it is left out while one lies before the next observation.
+        present, is_first_present = grid.upcoming >= 0, grid.upcoming[:, :1] >= 0
+        if path.events:
+            jumps = path.inputs["jumps"][:, :, 0, 0].T.cumsum(1)
+            present = present & (take(jumps, grid.upcoming) == jumps)
+            is_first_present = present[:, :1] & (jumps[:, :1] == 0)
+        start["present"] = is_first_present.to(path.dtype)
         if not path.dynamics.noise_size:
             return _Potentials(path, start, {})
 
@@ -180,7 +186,7 @@ class _Encoder(nn.Module):
             "kept": 1 - lost,
             "drifting_steps": memory * lost * per_step,
             "noisy_steps": noisy_time * per_step,
-            "present": (grid.upcoming >= 0).to(path.dtype)[..., None],
+            "present": present.to(path.dtype)[..., None],
         }
         return _Potentials(path, start, steps)
 

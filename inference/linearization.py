@@ -14,12 +14,15 @@ from torch import distributions as dist
 from torch.distributions import Distribution
 
 from pyro_sde.engine import Tensors, scan
+from pyro_sde.exact import targets
 from pyro_sde.inputs import for_scan
 from pyro_sde.laws import cholesky, jacobian, matvec, unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.sites import rows_at
 
 from .potential import Conditional
+
+_SHARPNESS = 1e8  # of an exact observation, relative to the noise of one step
 
 
 class Reference(NamedTuple):
@@ -65,7 +68,8 @@ class Linearization:
     Attributes:
         first: ``[series, state]``, the reference's start.
         first_factor: ``[series, state, state]``: the start is ``first + first_factor · (ε − ε̂)``.
-        steps: ``[series, step, ...]``, by the names above.
+        steps: ``[series, step, ...]``, by the names above; and ``pin``, the precision with which
+            exact observations hold δ at ``miss``.
     """
 
     reference: Reference
@@ -106,6 +110,10 @@ class Linearization:
             "slope": slope.new_zeros(*shape, size).index_put((series, steps), slope),
             "curvature": slope.new_zeros(*shape, size, size).index_put((series, steps), curvature),
         }
+        if exact := targets(path):
+            fixed, spread = ~exact.steps.isnan(), found["factor"].detach().double().square().sum(-1)
+            found["pin"] = torch.where(fixed & (spread > 0), _SHARPNESS / spread, 0)
+            found["miss"] = torch.where(fixed, transform.inv(exact.steps) - reference.states, 0)
         return cls(
             reference, first, first_factor.double(), {k: x.double() for k, x in found.items()}
         )
@@ -124,6 +132,9 @@ class Linearization:
         def step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:
             precision = carry["precision"] * x["keeps"][..., None] + x["curvature"]
             pull = carry["pull"] * x["keeps"] + x["slope"]
+            potential = {"precision": precision, "pull": pull}
+            if "pin" in x:  # the step itself hits the values, so only earlier ones need this
+                precision, pull = precision + x["pin"].diag_embed(), pull + x["pin"] * x["miss"]
             factor, gain = x["factor"], x["gain"]
             reach = factor.mT @ precision
             noise = Conditional(reach @ factor, matvec(factor.mT, pull))
@@ -137,7 +148,7 @@ class Linearization:
                 "pull": matvec(gain.mT, left_pull),
                 "gained": carry["gained"] + gained,
             }
-            return following, {"precision": precision, "pull": pull}
+            return following, potential
 
         slope, reference = self.steps["slope"], self.reference
         keeps = torch.ones_like(slope[..., :1]) if forgets is None else ~forgets[..., None] * 1.0

@@ -43,7 +43,14 @@ class InformationProposal(PotentialProposal):
         self.twists = twists
 
     def condition_start(self, potential: Tensors, law: Law) -> Conditional:
-        return Conditional(potential["precision"], potential["pull"])
+        precision, pull = potential["precision"], potential["pull"]
+        if law.given is not None:
+            forced, keep = law.given
+            precision, pull = (
+                keep @ precision @ keep,
+                matvec(keep, pull - matvec(precision, forced)),
+            )
+        return Conditional(precision, pull)
 
     def condition_step(self, potential: Tensors, law: Law, z: Tensor) -> Conditional:
         offset, factor, pull = law.mean - potential["centre"], law.matrix, potential["pull"]

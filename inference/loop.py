@@ -9,6 +9,7 @@ from torch.distributions import Distribution
 
 from pyro_sde.emission import Emission
 from pyro_sde.engine import Tensors, scan
+from pyro_sde.exact import targets
 from pyro_sde.inputs import for_scan
 from pyro_sde.laws import unvalidated
 from pyro_sde.paths import Path
@@ -20,7 +21,7 @@ class Observation(NamedTuple):
 
     emission: Emission
     distribution: Distribution
-    values: Tensor  # [row, channel], NaN where missing
+    cells: Tensor  # rows of the emission's
 
 
 class Weighed(NamedTuple):
@@ -95,9 +96,11 @@ def run_particles(
     keep_paths: bool = False,
 ) -> Particles:
     interaction = interaction or Interaction()
-    start = path.start(proposal, noise.initial)
+    exact = targets(path)
+    start = path.start(proposal, noise.initial, exact and exact.start)
     inputs = path.inputs | proposal.inputs | interaction.inputs
-    inputs |= {f"values.{e.name}": for_scan(path.grid.spread(e.values)) for e in path.emissions}
+    inputs |= {"exact": for_scan(exact.steps)} if exact else {}
+    inputs |= {f"values.{e.name}": for_scan(path.grid.spread(e.cells)) for e in path.emissions}
     inputs |= {
         "noise": noise.steps,
         "observed": for_scan(path.grid.observed[..., None]),
@@ -114,7 +117,7 @@ def run_particles(
         )
         seen = [(e, inputs[f"values.{e.name}"]) for e in path.emissions]
         observations = [Observation(e, e.distribution(draw.state, inputs, x), x) for e, x in seen]
-        terms = [e.log_likelihood(distribution, values) for e, distribution, values in observations]
+        terms = [e.log_likelihood(distribution, cells) for e, distribution, cells in observations]
         log_likelihood = sum(terms[1:], terms[0]) if terms else torch.zeros_like(draw.log_ratio)
         carry, outputs = interaction.update(
             carry, inputs, Weighed(draw, observations, log_likelihood)

@@ -80,10 +80,13 @@ def _only_for_guide(filtered: Tensor, bound: Tensor) -> Tensor | float:
 
 
 def _check_full_rank(path: Path) -> None:
-    probe = path.dynamics.probe
-    unit = torch.ones_like(probe.step["dt"])
+    if any(emission.coordinates is not None for emission in path.emissions):
+        raise ValueError(
+            "PSVO needs measurement noise, since its candidates must have a density in every "
+            "direction. Use FIVO for exact observations."
+        )
     with torch.no_grad(), unvalidated():
-        factor = path.dynamics.law(probe.z, probe.step | {"dt": unit, "root_dt": unit}).matrix
+        factor = path.unit_step().matrix
     factor = torch.nn.functional.normalize(factor.nan_to_num(), dim=-1, eps=1e-30)
     if torch.linalg.matrix_rank(factor).max() < path.state_size:
         raise ValueError(
@@ -157,7 +160,7 @@ def _simulate_backwards(path: Path, inputs: Tensors, paths: int, size: int, beta
         inputs["into." + key] = x if len(x) == 1 < nodes - 1 else torch.cat([x[:1], x])
         inputs["next." + key] = x if len(x) == 1 < nodes - 1 else torch.cat([x, x[-1:]])
     for emission in path.emissions:
-        values = for_scan(grid.spread(emission.values))
+        values = for_scan(grid.spread(emission.cells))
         inputs["values." + emission.name] = _pad(values, at_start=True, fill=torch.nan)
     inputs |= {
         "entered": _pad(moves, at_start=True),

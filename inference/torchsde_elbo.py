@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyro_sde.dynamics import Diffusion
 from pyro_sde.engine import Tensors, captured_by
+from pyro_sde.exact import exact_states
 from pyro_sde.laws import Law, jacobian, unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal, guide_inputs
@@ -56,6 +57,11 @@ class TorchsdeELBO(Objective):
         if not isinstance(dynamics, Diffusion) or not dynamics.noise_size:
             raise ValueError(
                 "TorchsdeELBO needs an SDE with noise; use RenyiELBO for this process."
+            )
+        if path.events or dynamics.positive or exact_states(path) is not None:
+            raise ValueError(
+                "torchsde's solvers cannot jump at events, keep a state positive or hit exact "
+                "observations. Use RenyiELBO."
             )
         if isinstance(proposal, PotentialProposal):
             raise ValueError(

@@ -1,5 +1,6 @@
 """A neural SDE in a latent space, seen through a neural decoder."""
 
+import math
 from typing import Literal
 
 import pyro.distributions as dist
@@ -8,18 +9,10 @@ from torch import Tensor, nn
 
 import pyro_sde as sde
 
+from .parts import covariate_width, network, standardised
+
 _RADIUS = 5.0  # the data lie within a few units of the origin
 _NOISE_FLOOR = 1e-3  # of a channel's spread, so that a constant channel cannot dominate the fit
-
-
-def _network(inputs: int, hidden: int, layers: int, outputs: int) -> nn.Sequential:
-    """Bounded by its tanh units, and zero at first."""
-    sizes = [inputs] + [hidden] * layers
-    body = [m for n in sizes[:-1] for m in (nn.Linear(n, hidden), nn.Tanh())]
-    last = nn.Linear(hidden, outputs)
-    nn.init.zeros_(last.weight)
-    nn.init.zeros_(last.bias)
-    return nn.Sequential(*body, last)
 
 
 class LatentSDE(nn.Module):
@@ -27,11 +20,12 @@ class LatentSDE(nn.Module):
 
     The first data it sees fix its units of time and of each channel, and start the decoder at their
     principal components. It then takes and gives values in the user's units. The drift is bounded
-    near the data and pulls back from beyond them, so forecasts cannot run away.
+    near the data and pulls back from beyond them, so forecasts cannot run away. Covariates enter
+    the drift, and an event moves the state by a learned vector times its amount.
 
     Args:
-        num_channels: Of the data.
-        latent_dim: The size of the state.
+        num_channels: Of the data, if that is to be checked.
+        latent_dim: The size of the state; by default two more than the channels, and up to 32.
         hidden_size: The width of the drift and decoder networks.
         diffusion: Diagonal, and ``"constant"`` or dependent on the ``"state"``; None for an ODE.
         decoder: ``"linear"``, or ``"neural"`` to add a network to that.
@@ -45,15 +39,17 @@ class LatentSDE(nn.Module):
 
     def __init__(
         self,
-        num_channels: int,
-        latent_dim: int,
+        num_channels: int | None = None,
+        latent_dim: int | None = None,
         hidden_size: int = 32,
         diffusion: Literal["constant", "state"] | None = "constant",
         decoder: Literal["linear", "neural"] = "neural",
         steps_per_gap: int = 1,
     ) -> None:
         super().__init__()
-        if min(num_channels, latent_dim, hidden_size, steps_per_gap) < 1:
+        if any(
+            x is not None and x < 1 for x in (num_channels, latent_dim, hidden_size, steps_per_gap)
+        ):
             raise ValueError(
                 "num_channels, latent_dim, hidden_size and steps_per_gap must be at least 1."
             )
@@ -62,15 +58,12 @@ class LatentSDE(nn.Module):
         if decoder not in ("linear", "neural"):
             raise ValueError(f"decoder must be 'linear' or 'neural', not {decoder!r}.")
         self.num_channels, self.latent_dim, self.hidden_size = num_channels, latent_dim, hidden_size
-        self.diffusion_kind, self.decoder_kind, self.steps_per_gap = (
-            diffusion,
-            decoder,
-            steps_per_gap,
-        )
+        self.steps_per_gap = steps_per_gap
+        self.options = {"diffusion": diffusion, "decoder": decoder}
         self.is_set_up = False
 
     def forward(self, data: sde.TimeSeries) -> Tensor:
-        if len(data.channels) != self.num_channels:
+        if self.num_channels not in (None, len(data.channels)):
             raise ValueError(
                 f"num_channels is {self.num_channels}, but the data has {len(data.channels)} "
                 f"channels: {data.channels}."
@@ -79,50 +72,73 @@ class LatentSDE(nn.Module):
             self._set_up(data)
         sde.register("latent_sde", self)
         initial = dist.Normal(self.initial_loc, self.initial_log_scale.exp()).to_event(1)
-        process = sde.SDE(self.drift, self.diffusion if self.diffusion_kind else None, initial)
+
+        def drift(t: Tensor, z: Tensor, /, **given: Tensor) -> Tensor:
+            return self.drift(t, z, *standardised(given, data))
+
+        def jump(t: Tensor, z: Tensor, /, **given: Tensor) -> Tensor:
+            amounts = [given[k] / math.hypot(*data.scales.extras[k]) for k in data.events]
+            return z + torch.cat(amounts, -1) @ self.kicks
+
+        process = sde.SDE(drift, self.diffusion if self.options["diffusion"] else None, initial)
         with data.plate():
             # From the first listed time, so that missing values there can be filled in too.
-            z = sde.path("z", process, data, dt=self.gap / self.steps_per_gap, t0=data.times[:, 0])
+            z = sde.path(
+                "z",
+                process,
+                data,
+                dt=self.gap / self.steps_per_gap,
+                t0=data.times[:, 0],
+                inputs=data.covariates,
+                jump=jump if data.events else None,
+            )
             return sde.observe("x", z, self.emission, data)
 
-    def drift(self, t: Tensor, z: Tensor) -> Tensor:
+    def drift(self, t: Tensor, z: Tensor, *covariates: Tensor) -> Tensor:
         """``[..., latent]``, for each of the user's units of time."""
         # The decay brings a path that strays from the data back to their mean.
-        learned = self.field(z) - self.logit_decay.sigmoid() * z
+        features = torch.cat([z, *covariates], -1) if covariates else z
+        learned = self.field(features) - self.logit_decay.sigmoid() * z
         outside = z - z.clamp(-_RADIUS, _RADIUS)
         return (self.speed * learned - 0.5 * outside) / float(self.gap)
 
     def diffusion(self, t: Tensor, z: Tensor) -> Tensor:
         log_scale = self.log_diffusion
-        if self.diffusion_kind == "state":
+        if self.options["diffusion"] == "state":
             log_scale = log_scale + self.roughness(z)
         return log_scale.exp() * (self.speed / float(self.gap) ** 0.5)
 
     def emission(self, t: Tensor, z: Tensor) -> dist.Normal:
         standard = (
-            self.readout(z) + self.bend(z) if self.decoder_kind == "neural" else self.readout(z)
+            self.readout(z) + self.bend(z)
+            if self.options["decoder"] == "neural"
+            else self.readout(z)
         )
         noise = self.log_noise.exp() + _NOISE_FLOOR
         return dist.Normal(self.mean + self.spread * standard, self.spread * noise)
 
     def _set_up(self, data: sde.TimeSeries) -> None:
-        size, hidden, scales = self.latent_dim, self.hidden_size, data.scales
+        self.num_channels = channels = len(data.channels)
+        self.latent_dim = size = self.latent_dim or min(channels + 2, 32)
+        hidden, scales = self.hidden_size, data.scales
         self.register_buffer("mean", scales.mean)
         self.register_buffer("spread", scales.spread)
         self.register_buffer("gap", torch.tensor(scales.typical_gap, dtype=torch.float64))
         values = (data.values - self.mean) / self.spread
         self.register_buffer("speed", self._speed(data, values))
 
-        self.field = _network(size, hidden, 2, size)
+        self.field = network(size + covariate_width(data), hidden, 2, size)
+        if data.events:
+            self.kicks = nn.Parameter(torch.zeros(len(data.events), size))
         self.logit_decay = nn.Parameter(torch.full((size,), -0.5))
-        self.readout = nn.Linear(size, self.num_channels)
-        if self.decoder_kind == "neural":
-            self.bend = _network(size, hidden, 1, self.num_channels)
-        if self.diffusion_kind:
+        self.readout = nn.Linear(size, channels)
+        if self.options["decoder"] == "neural":
+            self.bend = network(size, hidden, 1, channels)
+        if self.options["diffusion"]:
             self.log_diffusion = nn.Parameter(torch.full((size,), -1.0))
-        if self.diffusion_kind == "state":
-            self.roughness = _network(size, hidden, 1, size)
-        self.log_noise = nn.Parameter(torch.full((self.num_channels,), -1.5))
+        if self.options["diffusion"] == "state":
+            self.roughness = network(size, hidden, 1, size)
+        self.log_noise = nn.Parameter(torch.full((channels,), -1.5))
         self.initial_loc = nn.Parameter(torch.zeros(size))
         self.initial_log_scale = nn.Parameter(torch.zeros(size))
         if not data.is_blank:
@@ -138,7 +154,7 @@ class LatentSDE(nn.Module):
     @torch.no_grad()
     def _start_at_principal_components(self, rows: Tensor) -> None:
         variances, axes = torch.linalg.eigh(rows.T.double() @ rows.double() / len(rows))
-        count = min(self.latent_dim, self.num_channels)
+        count = min(self.readout.weight.shape)
         loadings = (axes * variances.clamp(min=0).sqrt()).flip(1)[:, :count]
         self.readout.bias.zero_()
         self.readout.weight.mul_(0.1)

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import inference, models
     from .engine import eager
-    from .inputs import PerTime
+    from .extras import PerTime
     from .parameters import register
     from .primitives import observe, path
     from .processes import SDE, Markov
     from .series import TimeSeries
-    from .tables import read_csv
+    from .tables import read_csv, read_table
+    from .workflow.backtest import compare
     from .workflow.results import Fit
+    from .workflow.saving import load
+    from .workflow.tidy import tidy
     from .workflow.training import fit
 
 __version__ = "0.1.0"
@@ -22,28 +25,36 @@ __all__ = [
     "Markov",
     "PerTime",
     "TimeSeries",
+    "compare",
     "eager",
     "fit",
     "inference",
+    "load",
     "models",
     "observe",
     "path",
     "read_csv",
+    "read_table",
     "register",
+    "tidy",
 ]
 
 _HOMES = {
     "SDE": "processes",
     "Fit": "workflow.results",
     "Markov": "processes",
-    "PerTime": "inputs",
+    "PerTime": "extras",
     "TimeSeries": "series",
+    "compare": "workflow.backtest",
     "eager": "engine",
     "fit": "workflow.training",
+    "load": "workflow.saving",
     "observe": "primitives",
     "path": "primitives",
     "read_csv": "tables",
+    "read_table": "tables",
     "register": "parameters",
+    "tidy": "workflow.tidy",
 }
 
 

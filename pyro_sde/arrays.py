@@ -13,7 +13,7 @@ def as_numbers(array: Any, argument: str) -> Tensor:
         return array.detach().to("cpu", torch.float64, copy=True)
     try:
         if np.asarray(array).dtype.kind in "mM":
-            raise TypeError("found dates; convert them, for instance to days since the first")
+            raise TypeError("found dates")
         return torch.tensor(np.ma.filled(np.ma.array(array, dtype=np.float64), np.nan).copy())
     except (TypeError, ValueError) as error:
         raise ValueError(f"{argument} must be a rectangular array of numbers: {error}.") from error

@@ -11,11 +11,13 @@ from torch.distributions import Distribution, Transform
 from torch.distributions.transforms import identity_transform
 
 from .engine import Tensors
+from .exact import pinned
 from .inputs import Bound
 from .laws import Law, log_normal_ratio, unvalidated
+from .positive import Positive
 from .probe import Probe
 from .processes import SDE, Markov
-from .proposals import Draw, Proposal, apply_tilt, draw_by_density, guide_inputs
+from .proposals import Draw, Proposal, Tilt, apply_tilt, draw_by_density, guide_inputs
 
 if TYPE_CHECKING:
     from .paths import Path
@@ -32,12 +34,26 @@ class Dynamics(ABC):
     noise_size: int
     transform: Transform = identity_transform
 
-    def __init__(self, probe: Probe) -> None:
-        self.probe = probe
+    def __init__(self, probe: Probe, jump: Bound | None) -> None:
+        self.probe, self.jump = probe, jump
+        if jump is not None:
+            found = probe(jump)
+            if not isinstance(found, Tensor) or found.shape != probe.z.shape:
+                shape = getattr(found, "shape", ())
+                raise probe.refuse_shape(jump, shape, "the state after the event, [batch, state]")
+            probe.check_rowwise(jump, lambda moved, z: moved, found)
 
-    @abstractmethod
+    def jumped(self, z: Tensor, step: Tensors) -> Tensor:
+        """The state after any events at the step's start."""
+        return z if self.jump is None else torch.where(step["jumps"], self.jump(z, step), z)
+
     def law(self, z: Tensor, step: Tensors) -> Law:
         """The model's law of the next state."""
+        return self.flow(self.jumped(z, step), step)
+
+    @abstractmethod
+    def flow(self, z: Tensor, step: Tensors) -> Law:
+        """The same, from a state that has jumped already."""
 
     @abstractmethod
     def advance(
@@ -54,6 +70,11 @@ class Dynamics(ABC):
             )
 
 
+def _tilt(proposal: Proposal, z: Tensor, step: Tensors) -> Tilt | None:
+    tilt = proposal.tilt(z, step)
+    return pinned(tilt, step["exact"]) if "exact" in step else tilt
+
+
 def _like(value: Any, z: Tensor) -> Tensor:
     return value.to(z.dtype) if isinstance(value, Tensor) else z.new_full((), value)
 
@@ -61,9 +82,19 @@ def _like(value: Any, z: Tensor) -> Tensor:
 class Diffusion(Dynamics):
     """``z' = Φ(z) + G(z) √dt ε``, in which a guide proposes the noise ``ε``."""
 
-    def __init__(self, process: SDE, inputs: Mapping[str, object], probe: Probe) -> None:
-        super().__init__(probe)
+    def __init__(
+        self, process: SDE, inputs: Mapping[str, object], probe: Probe, jump: Bound | None
+    ) -> None:
+        super().__init__(probe, jump)
         rows, size = probe.z.shape
+        self.positive = None
+        if process.positive is not False:
+            flags = torch.as_tensor(process.positive)
+            if flags.dtype != torch.bool or flags.shape not in ((), (size,)):
+                raise ValueError(
+                    f"positive must be True, or {size} flags, one for each coordinate."
+                )
+            self.transform = self.positive = Positive(flags.expand(size))
         self.drift = Bound(process.drift, inputs, "drift")
         drift = self._probe_tensor(self.drift)
         if drift.shape not in ((rows, size), (size,), ()):
@@ -112,35 +143,39 @@ class Diffusion(Dynamics):
     def velocity(self, z: Tensor, step: Tensors) -> Tensor:
         return _like(self.drift(z, step), z).expand(z.shape)
 
-    def law(self, z: Tensor, step: Tensors, velocity: Tensor | None = None) -> Law:
+    def flow(self, z: Tensor, step: Tensors, velocity: Tensor | None = None) -> Law:
         dt, slope = step["dt"], self.velocity(z, step) if velocity is None else velocity
+        move = torch.add if self.positive is None else self.positive.move
         if self.is_rk4:
             # Just short of the end, where a forcing such as `t < 1` may already have switched.
             last = step["end.t"] - 4 * torch.finfo(z.dtype).eps * step["end.t"].abs()
             middle, end = step | {"t": step["t"] + dt / 2}, step | {"t": last}
-            second = self.velocity(z + dt / 2 * slope, middle)
-            third = self.velocity(z + dt / 2 * second, middle)
-            slope = (slope + 2 * (second + third) + self.velocity(z + dt * third, end)) / 6
-        if not self.noise_size:
-            return Law(z + slope * dt, None)
+            second = self.velocity(move(z, dt / 2 * slope), middle)
+            third = self.velocity(move(z, dt / 2 * second), middle)
+            slope = (slope + 2 * (second + third) + self.velocity(move(z, dt * third), end)) / 6
         root_dt = step["root_dt"].unsqueeze(-1) if self.is_matrix else step["root_dt"]
-        return Law(z + slope * dt, self.scale(z, step) * root_dt)
+        law = Law(move(z, slope * dt), self.scale(z, step) * root_dt if self.noise_size else None)
+        return law if self.positive is None else self.positive.law(law)
 
     def advance(
         self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
     ) -> Draw:
+        z = self.jumped(z, step)
         velocity = self.velocity(z, step)
-        law, unreachable, push = self.law(z, step, velocity), None, None
+        law, unreachable, push = self.flow(z, step, velocity), None, None
         if proposal.source is not None:
             assert isinstance(proposal.source.dynamics, Diffusion)
             wanted = proposal.source.dynamics.velocity(z, guide_inputs(step))
-            push, unreachable = self.steer(law, velocity, wanted, step["dt"])
+            # A positive coordinate moves on the scale of its logarithm.
+            unit = 1 if self.positive is None else (-law.mean * self.positive.flags).exp()
+            push, unreachable = self.steer(law, unit * velocity, unit * wanted, step["dt"])
         if not self.noise_size:
-            return Draw(law.mean, torch.zeros_like(z[:, 0]), step["noise"], None, unreachable)
+            state = law.transform(law.mean)
+            return Draw(state, torch.zeros_like(z[:, 0]), step["noise"], None, unreachable)
         if nudge is not None:
             push = law.noise_for(nudge) if push is None else push + law.noise_for(nudge)
         base = law if push is None else replace(law, mean=law.mean + law.shift(push))
-        own, log_ratio, log_potential = apply_tilt(proposal.tilt(z, step), base, step["noise"])
+        own, log_ratio, log_potential = apply_tilt(_tilt(proposal, z, step), base, step["noise"])
         noise = own
         if push is not None:
             # With push = u √dt this is Girsanov's −½ |u|² dt − u · dW.
@@ -178,8 +213,10 @@ class Diffusion(Dynamics):
 class Chain(Dynamics):
     """Discrete time, weighed by the transition's density."""
 
-    def __init__(self, process: Markov, inputs: Mapping[str, object], probe: Probe) -> None:
-        super().__init__(probe)
+    def __init__(
+        self, process: Markov, inputs: Mapping[str, object], probe: Probe, jump: Bound | None
+    ) -> None:
+        super().__init__(probe, jump)
         self.transition = Bound(process.transition, inputs, "transition")
         found = probe(self.transition)
         if not isinstance(found, Distribution):
@@ -194,19 +231,20 @@ class Chain(Dynamics):
             self.transform, self.noise_size = Law.of(found, probe.z.shape).transform, shape[-1]
         probe.check_rowwise(self.transition, lambda d, z: Law.of(d, z.shape).at(z.sign()), found)
 
-    def law(self, z: Tensor, step: Tensors) -> Law:
+    def flow(self, z: Tensor, step: Tensors) -> Law:
         return Law.of(self.transition(z, step), z.shape)
 
     def advance(
         self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
     ) -> Draw:
-        prior = base = self.law(z, step)
+        z = self.jumped(z, step)
+        prior = base = self.flow(z, step)
         origin = z if nudge is None else self.transform(self.transform.inv(z) + nudge)
         if proposal.source is not None:
-            base = proposal.source.dynamics.law(origin, guide_inputs(step))
+            base = proposal.source.dynamics.flow(origin, guide_inputs(step))
         elif nudge is not None:
-            base = self.law(origin, step)
-        draw = draw_by_density(prior, base, proposal.tilt(origin, step), step["noise"])
+            base = self.flow(origin, step)
+        draw = draw_by_density(prior, base, _tilt(proposal, origin, step), step["noise"])
         moves = step["dt"] > 0
         return draw._replace(
             state=torch.where(moves, draw.state, z),

@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
+import pyro
 import torch
 from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution, constraints, transform_to
 
+from .censoring import log_beyond
 from .engine import Tensors
 from .inputs import Bound
 from .laws import LOG_ROOT_TWO_PI, cholesky, solve_lower, unvalidated, unwrap
@@ -30,6 +32,8 @@ class Emission:
 
     Attributes:
         values: ``[series, time, channel]``, for this site's channels.
+        cells: What the likelihood reads: ``values``, and if any is censored, then their sides.
+        coordinates: For an emission without noise, which coordinate of the state each channel is.
     """
 
     def __init__(
@@ -44,6 +48,10 @@ class Emission:
         columns = _columns(channels, data)
         self.channels = tuple(data.channels[i] for i in columns)
         self.values = (data.values if channels is None else data.values[..., columns]).to(probe.z)
+        self.cells, self.highest_limit = self.values, 0
+        if data.censoring is not None and (sides := data.censoring[..., columns]).any():
+            self.cells = torch.cat([self.values, sides + 0 * self.values], -1)
+            self.highest_limit = int((self.values * sides.abs()).nan_to_num().max())
         found = probe(function)
         if not isinstance(found, Distribution):
             raise TypeError(
@@ -57,8 +65,12 @@ class Emission:
         if not self.is_scalar and shape not in ((probe.rows, width), (width,), ()):
             wanted = f"a distribution over [batch, channel] with {width} channels (see channels=)"
             raise probe.refuse_shape(function, shape, wanted)
+        self.coordinates = None
+        if isinstance(found, pyro.distributions.Delta):
+            self.coordinates = self._coordinates(found.v, probe.z)
         with torch.no_grad(), unvalidated():
             self._check_values(found, data)
+            self._check_censoring(found)
             self.filler = self._filler(found, probe)
             fits = self._log_density(found, self.filler.expand(probe.rows, -1))
         # Where nothing was observed, the emission is evaluated at these and then masked. Its slope
@@ -69,6 +81,30 @@ class Emission:
             lambda d, z: self._log_density(unwrap(d), self.filler.expand(len(z), -1)),
             found,
         )
+
+    def _coordinates(self, point: Tensor, z: Tensor) -> list[int]:
+        same = (self.as_channels(point, len(z))[:, :, None] == z[:, None]).all(0)
+        if not same.any(1).all():
+            raise ValueError(
+                f"The Delta of {self.name!r} must be of coordinates of the state, as in "
+                "Delta(z[..., :1]). Make the observed quantity a coordinate, or allow noise."
+            )
+        return same.int().argmax(1).tolist()
+
+    def _check_censoring(self, found: Distribution) -> None:
+        if self.cells is self.values:
+            return
+        limit = self.values.new_ones(())
+        try:
+            if self.is_joint or self.coordinates is not None:
+                raise NotImplementedError
+            log_beyond(found, limit, limit, self.highest_limit)
+        except NotImplementedError:
+            raise ValueError(
+                f"Some values of {self.name!r} are censored, but a {type(found).__name__} has no "
+                "tail probability here. Use a Normal, LogNormal, StudentT or count distribution, "
+                "or one with a cdf."
+            ) from None
 
     def _filler(self, found: Distribution, probe: Probe) -> Tensor:
         """``[channel]``, values that the distribution can produce."""
@@ -108,7 +144,7 @@ class Emission:
             i, j, k = outside.nonzero()[0].tolist()
             raise ValueError(
                 f"Series {data.ids[i]!r} has {self.values[i, j, k]:g} in channel "
-                f"{self.channels[k]!r} at time {data.times[i, j]:g}, which the "
+                f"{self.channels[k]!r} at time {data.show(data.times[i, j])}, which the "
                 f"{type(found).__name__} of {self.name!r} cannot produce. Choose another "
                 "distribution, or mark the value missing with NaN."
             )
@@ -136,16 +172,34 @@ class Emission:
                 found[usable] = self.as_channels(distribution.expand(shape).sample(), rows).to(z)
         return found
 
-    def log_likelihood(self, distribution: Distribution, values: Tensor) -> Tensor:
-        """``[row]``, for ``values`` ``[row, channel]`` with NaN where missing."""
+    def uncensored(self, cells: Tensor) -> Tensor:
+        """``[..., channel]``: the values among ``cells``, with NaN in place of limits."""
+        if cells.shape[-1] == len(self.channels):
+            return cells
+        values, sides = cells.chunk(2, -1)
+        return torch.where(sides == 0, values, torch.nan)
+
+    def log_likelihood(self, distribution: Distribution, cells: Tensor) -> Tensor:
+        """``[row]``, for rows of ``cells``. A step's own weight holds that of exact values."""
+        values = self.uncensored(cells)
         missing = values.isnan()
         filled = torch.where(missing, self.filler, values)
         if isinstance(distribution, dist.MultivariateNormal):
             return _marginal_normal(distribution, filled, missing)
         missing = missing[:, :1] if self.is_joint else missing
-        return torch.where(missing, 0, self._log_density(distribution, filled)).sum(-1)
+        terms = torch.where(missing, 0, self._log_density(distribution, filled))
+        if values is not cells:
+            limits, sides = cells.chunk(2, -1)
+            is_limit = sides.abs() == 1
+            parts = torch.where(is_limit, limits, self.filler), torch.where(is_limit, sides, 1)
+            limits, sides = (x[:, 0] if self.is_scalar else x for x in parts)
+            tails = log_beyond(distribution, limits, sides, self.highest_limit)
+            terms = torch.where(is_limit, self.as_channels(tails, len(cells)), terms)
+        return terms.sum(-1)
 
     def _log_density(self, distribution: Distribution, values: Tensor) -> Tensor:
+        if self.coordinates is not None:
+            return torch.zeros_like(values)
         values = values[:, 0] if self.is_scalar else values
         log_prob = distribution.log_prob(values).to(values.dtype)
         for possible in _conditions(distribution, values):

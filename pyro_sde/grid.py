@@ -113,8 +113,8 @@ def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool)
     if (observed & early).any():
         i = int((observed & early).any(1).int().argmax())
         raise ValueError(
-            f"t0={starts[i]:g} is after the first observation of series {data.ids[i]!r}, at "
-            f"{data.starts[i]:g}. Pass an earlier t0."
+            f"t0={data.show(starts[i])} is after the first observation of series {data.ids[i]!r}, "
+            f"at {data.show(data.starts[i])}. Pass an earlier t0."
         )
     ends = data.times.maximum(starts[:, None])
     gaps = ends.diff(prepend=starts[:, None])

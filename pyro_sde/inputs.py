@@ -3,31 +3,17 @@
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .engine import Tensors
+from .extras import PerTime
 from .grid import Grid, first_from, take
 from .series import TimeSeries
 
 PREFIX = "input."
-
-
-@dataclass(frozen=True)
-class PerTime:
-    """Marks one of a path's ``inputs`` as changing with time.
-
-    Args:
-        values: ``[series, time]`` or ``[series, time, ...]``, at the times of the data.
-        use: Which value holds between two times: the ``"previous"`` one, as for a covariate, or
-            the ``"next"``, as for an encoder's summary of the data to come.
-    """
-
-    values: Tensor
-    use: Literal["previous", "next"] = "previous"
 
 
 def check_inputs(inputs: Mapping[str, Any], data: TimeSeries) -> dict[str, Tensor | PerTime]:
@@ -61,6 +47,18 @@ def _rows_held(use: str, data: TimeSeries, grid: Grid) -> tuple[Tensor, Tensor]:
     passed = torch.searchsorted(data.times, grid.times - grid.dt / 2, right=True) - 1
     row = passed.minimum(data.lengths[:, None] - 1)
     return row, torch.where(grid.row >= 0, grid.row, row)
+
+
+def event_inputs(names: list[str], data: TimeSeries, grid: Grid, dtype: torch.dtype) -> Tensors:
+    """The amounts of the events at each step's start, and whether there are any."""
+    key = ("events", *names, dtype)
+    if key not in grid.cache:
+        row = _rows_held("previous", data, grid)[0]
+        opens = (grid.dt > 0) & (grid.times - take(data.times, row) < 1.5 * grid.dt) & (row >= 0)
+        amounts = {PREFIX + name: take(data.events[name], row).to(dtype) * opens for name in names}
+        amounts["jumps"] = torch.stack(list(amounts.values())).any(0)
+        grid.cache[key] = {key: for_scan(x[..., None]) for key, x in amounts.items()}
+    return grid.cache[key]
 
 
 def for_scan(per_step: Tensor) -> Tensor:

@@ -94,6 +94,7 @@ class Law:
         factor: ``[..., state]`` if diagonal, ``[..., state, noise]``, or None without noise.
         distribution: What this stands for, where that has a density.
         exact: Whether this is that distribution, or only a Gaussian likeness of it.
+        given: If this was conditioned, its noise ``ε`` stands for ``given[0] + given[1] · ε``.
     """
 
     mean: Tensor
@@ -101,6 +102,7 @@ class Law:
     transform: Transform = field(default_factory=lambda: identity_transform)
     distribution: Distribution | None = None
     exact: bool = True
+    given: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def of(cls, distribution: Distribution, shape: torch.Size) -> Law:

@@ -1,5 +1,6 @@
 """``Path``: all that a model has declared about one latent process."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, cast
@@ -13,8 +14,9 @@ from .arrays import per_series
 from .dynamics import Chain, Diffusion, Dynamics
 from .emission import Emission
 from .engine import Tensors, scan
+from .exact import pinned
 from .grid import Grid, grid_through
-from .inputs import Bound, check_inputs, step_inputs
+from .inputs import Bound, check_inputs, event_inputs, step_inputs
 from .laws import Law, jacobian, unvalidated
 from .plate import Lineage, SeriesPlate
 from .probe import Probe, tensors_in
@@ -72,6 +74,7 @@ class Path:
         dt: float | Tensor | None,
         t0: Any,
         inputs: Mapping[str, Any],
+        jump: Callable[..., Tensor] | None,
     ) -> None:
         if not isinstance(process, SDE | Markov):
             raise TypeError(f"process must be an SDE or a Markov, not {type(process).__name__}.")
@@ -83,7 +86,7 @@ class Path:
         self.dt = float(dt) / (1 if self.is_discrete else data.scales.refinement)
         if not 0 < self.dt < math.inf:
             raise ValueError(f"dt must be a positive number, not {dt}.")
-        self.starts = data.starts if t0 is None else per_series(t0, len(data), "t0")
+        self.starts = data.starts if t0 is None else per_series(data.as_times(t0), len(data), "t0")
         self.grid = grid_through(data, self.starts, self.dt, self.is_discrete)
         assert process.initial is not None
         with unvalidated():
@@ -96,18 +99,49 @@ class Path:
             )
         self.dtype, self.state_size = self.initial_law.mean.dtype, self.initial_law.mean.shape[-1]
         self.given_inputs = check_inputs(inputs, data)
+        jumping = None if jump is None else Bound(jump, {**inputs, **data.events}, "jump")
+        self.events = [] if jumping is None else self._events_of(jumping)
         self.inputs = self.inputs_on(self.grid)
         sizes = {self.state_size, len(data), len(data.channels)}
         rounding = torch.finfo(self.dtype).eps * float(self.grid.times.abs().max())
         probe = Probe(self.initial_law, self.inputs, plate.lineage, sizes, rounding < 0.1 * self.dt)
         self.dynamics: Dynamics = (
-            Diffusion(process, inputs, probe)
+            Diffusion(process, inputs, probe, jumping)
             if isinstance(process, SDE)
-            else Chain(process, inputs, probe)
+            else Chain(process, inputs, probe, jumping)
         )
+        if isinstance(self.dynamics, Diffusion) and self.dynamics.positive:
+            self._check_starts_positive(self.dynamics.positive.flags)
         self.emissions: list[Emission] = []
         self.scale: float | Tensor = 1.0
         self.states: Tensor | None = None
+
+    def _events_of(self, jump: Bound) -> list[str]:
+        data = self.data
+        names = [name for name in jump.names if name in data.events]
+        if not names or set(names) & set(self.given_inputs):
+            raise ValueError(
+                "jump must take an event of the data, and not of inputs=, by keyword, as in lambda "
+                f"t, z, dose: z + dose. The data's events are {list(data.events)}; add some with "
+                "events= or with_events()."
+            )
+        for name in names:
+            if (early := (data.events[name] != 0) & (data.times < self.starts[:, None])).any():
+                i = int(early.any(1).int().argmax())
+                raise ValueError(
+                    f"Series {data.ids[i]!r} has the event {name!r} before t0. Pass an earlier t0."
+                )
+        return names
+
+    def _check_starts_positive(self, flags: Tensor) -> None:
+        law = self.initial_law
+        with torch.no_grad():
+            lowest = law.transform(law.mean - (0 if self.initial is None else 1e30))
+        if (lowest[:, flags] < 0).any():
+            raise ValueError(
+                f"{self.name!r} is positive, but its initial allows negative states. Use a "
+                "positive value, or a distribution such as LogNormal."
+            )
 
     @property
     def is_random(self) -> bool:
@@ -115,7 +149,24 @@ class Path:
         return bool(self.dynamics.noise_size) or self.initial is not None
 
     def inputs_on(self, grid: Grid) -> Tensors:
-        return step_inputs(self.given_inputs, self.data, grid, self.dtype)
+        found = step_inputs(self.given_inputs, self.data, grid, self.dtype)
+        return found | (
+            event_inputs(self.events, self.data, grid, self.dtype) if self.events else {}
+        )
+
+    def refined(self, factor: int) -> "Path":
+        """The same SDE, with a step that is ``factor`` times shorter."""
+        other = copy.copy(self)
+        other.dt = self.dt / factor
+        other.grid = grid_through(self.data, self.starts, other.dt, False)
+        other.inputs = other.inputs_on(other.grid)
+        return other
+
+    def unit_step(self) -> Law:
+        """The law of a step of the full length, from the probe's states."""
+        probe = self.dynamics.probe
+        dt = torch.full_like(probe.step["dt"], self.dt)
+        return self.dynamics.flow(probe.z, probe.step | {"dt": dt, "root_dt": dt.sqrt()})
 
     def draw_noise(self, particles: int, grid: Grid | None = None) -> Tensor:
         """``[step, series, particle, noise]``; for an ODE, a stand-in that takes no memory."""
@@ -124,14 +175,19 @@ class Path:
             return torch.zeros(1, shape[1], 1, 1, dtype=self.dtype)
         return torch.randn(shape, dtype=self.dtype)
 
-    def start(self, proposal: Proposal, noise: Tensor) -> Draw:
-        """First states ``[series, particle, state]``, from standard normal noise of that shape."""
+    def start(self, proposal: Proposal, noise: Tensor, target: Tensor | None = None) -> Draw:
+        """First states ``[series, particle, state]``, from standard normal noise of that shape.
+
+        ``target`` ``[series, state]`` holds the coordinates that were observed exactly.
+        """
         prior = self.initial_law
         base = prior if proposal.source is None else proposal.source.initial_law
         noise = noise.transpose(0, 1)  # particles lead, so that distributions broadcast over them
         if prior.factor is not None and base.factor is not None:
+            tilt = proposal.initial_tilt()
+            tilt = tilt if target is None else pinned(tilt, target)
             with unvalidated():
-                draw = draw_by_density(prior, base, proposal.initial_tilt(), noise)
+                draw = draw_by_density(prior, base, tilt, noise)
             return Draw(*(None if x is None else x.transpose(0, 1) for x in draw))  # type: ignore[arg-type]
         if prior.factor is not base.factor or not torch.allclose(prior.mean, base.mean):
             raise ValueError(
@@ -182,10 +238,10 @@ class Path:
         """``[row]``: of the data at ``series`` and ``times``, given ``z`` ``[row, state]``."""
         total = torch.zeros_like(z[:, 0])
         for emission in self.emissions:
-            values = emission.values[series, times]
+            cells, values = emission.cells[series, times], emission.values[series, times]
             seen = values[:, 0] if emission.is_scalar else values
-            found = likeness(emission.distribution(z, step, values), seen)
-            total = total + emission.log_likelihood(found, values)
+            found = likeness(emission.distribution(z, step, cells), seen)
+            total = total + emission.log_likelihood(found, cells)
         return total
 
     def stiffness(self, z: Tensor, step: Tensors) -> Tensor:
@@ -211,9 +267,10 @@ class Path:
             step, series, _ = unreachable.nonzero()[0].tolist()
             raise ValueError(
                 f"The guide's drift for {self.name!r} leaves the range of the diffusion, in series "
-                f"{self.data.ids[series]!r} at time {self.grid.times[series, step]:g}: no noise "
-                "could move the state that way. Keep the model's drift in directions without "
-                "noise, for instance as drift + diffusion * u."
+                f"{self.data.ids[series]!r} at time "
+                f"{self.data.show(self.grid.times[series, step])}: no noise could move the state "
+                "that way. Keep the model's drift in directions without noise, for instance as "
+                "drift + diffusion * u."
             )
 
     def _refuse_arithmetic(self, *args: object, **kwargs: object) -> NoReturn:

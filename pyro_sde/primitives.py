@@ -67,6 +67,7 @@ def path(
     dt: float | Tensor | None = None,
     t0: Any = None,
     inputs: Mapping[str, Any] | None = None,
+    jump: Callable[..., Tensor] | None = None,
 ) -> Path:
     """Declare a latent path for each series. Call it inside ``with data.plate():``.
 
@@ -77,9 +78,11 @@ def path(
         dt: The longest solver step, by default a quarter of the data's median gap. For a
             ``Markov``, the time between two states, by default the smallest gap.
         t0: When ``process.initial`` holds: a number, or one for each series. By default, each
-            series' first observation.
+            series' first observation or event.
         inputs: Values of shape ``[series, ...]``, or ``PerTime`` ones. The process's and the
             emissions' functions get those that they name, as keyword arguments aligned with ``z``.
+        jump: Gives the state just after an event, from ``(t, z)`` and, by keyword, the amounts of
+            the data's events that it names. An observation at the same time comes first.
 
     Returns:
         A handle for ``observe``.
@@ -89,7 +92,7 @@ def path(
     context = announce("sde_path")
     if "plate" not in context or context["plate"].subsample_size != len(data):
         raise ValueError(f"path({name!r}, ...) must be called inside `with data.plate():`.")
-    declared = Path(name, process, data, context["plate"], dt, t0, inputs or {})
+    declared = Path(name, process, data, context["plate"], dt, t0, inputs or {}, jump)
     declared.plate.deferred.append(declared.check_inputs_are_read)
     if "run" in context:
         declared.scale = _reserve([name, *sites.site_names(declared)], declared)
@@ -114,6 +117,7 @@ def observe(
         name: The site's name.
         z: What ``path`` returned.
         emission: A function of ``(t, z)`` that gives a distribution over ``[batch, channel]``.
+            A ``Delta`` of some coordinates observes them without noise.
         data: The data that ``path`` was given.
         channels: Names or positions of the channels; by default all.
 

@@ -1,6 +1,6 @@
 """The latent processes that a model can declare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,12 +23,15 @@ class SDE:
         initial: The first state: a distribution with event shape ``[state]``, or a known value.
             Either may have a leading ``series`` axis.
         method: By default Euler–Maruyama, and RK4 where there is no noise.
+        positive: Whether the state stays above zero: one flag for all coordinates, or one each.
+            Their steps are then log-normal, with the mean and variance of Euler's.
     """
 
     drift: Callable[..., Tensor]
     diffusion: Callable[..., Tensor | float] | Tensor | float | None = None
     initial: Distribution | Tensor | None = None
     method: Literal["euler", "rk4"] | None = None
+    positive: bool | Sequence[bool] = False
 
     def __post_init__(self) -> None:
         _check(self.drift, "drift", self.initial)

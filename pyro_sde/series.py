@@ -3,66 +3,47 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from . import extras
 from .arrays import pad_times, pad_values, per_series
+from .clock import Clock, on_clock
+from .extras import Covariates, PerTime, map_timed
 from .plate import SeriesPlate
+from .scales import Scales
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-class Scales(NamedTuple):
-    """Summaries of a whole data set. Its subsets keep them, and a fit freezes them."""
-
-    typical_gap: float
-    smallest_gap: float  # or where all gaps are whole numbers, their greatest common divisor
-    mean: Tensor  # [channel]
-    spread: Tensor  # [channel]
-    step: float  # the solver's, unless a model gives its own
-    refinement: int = 1  # what every solver step is divided by
-
-    @classmethod
-    def of(cls, times: Tensor, values: Tensor) -> Scales:
-        gaps = times.diff()
-        gaps = gaps[gaps > 0] if (gaps > 0).any() else gaps.new_ones(1)
-        cells = values.flatten(0, 1).double()
-        mean = cells.nanmean(0).nan_to_num()
-        spread = (cells - mean).square().nanmean(0).sqrt().nan_to_num()
-        # A channel is constant if it varies by no more than rounding, or by next to nothing beside
-        # both its own size and the other channels. Scaling that up would make a signal of it.
-        constant = spread <= torch.finfo(values.dtype).eps * mean.abs()
-        constant |= (spread < 1e-3 * mean.abs()) & (spread < 1e-9 * spread.max())
-        others = spread[~constant].median() if not constant.all() else (mean == 0) * 100.0
-        spread = torch.where(constant, 1e-2 * mean.abs().maximum(others), spread)
-        # Bursts of close times must not force tiny steps across the long gaps between them.
-        step = float(max(gaps.median() / 4, gaps.mean() / 16))
-        smallest = np.gcd.reduce(gaps.long().numpy()) if (gaps % 1 == 0).all() else gaps.min()
-        return cls(float(gaps.median()), float(smallest), mean.to(values), spread.to(values), step)
+    import xarray as xr
 
 
 class TimeSeries:
     """Series of measurements, with NaN for each missing cell.
 
     Args:
-        times: ``[time]``, ``[series, time]``, or a list with one array for each series. Sorted; a
-            repeated time is a repeated measurement.
+        times: ``[time]``, ``[series, time]``, or a list with one array for each series. Sorted
+            numbers, dates or durations; a repeated time is a repeated measurement.
         values: ``[series, time, channel]``, or a list with one ``[time, channel]`` array for each
             series. ``[time]`` is one series of one channel.
         mask: Shaped like ``values``; false marks a cell as missing, whatever it holds.
         channels: A name for each channel.
         ids: A label for each series.
+        covariates: By name, ``[series, ...]`` or a ``PerTime``.
+        events: By name, amounts ``[series, time]``, with 0 or NaN for none; see ``with_events``.
+        censoring: Shaped like ``values``: -1 where the truth is below the value, 1 where above.
+        unit: In which dates or durations are counted; see ``Clock``.
 
     Attributes:
         times: ``[series, time]`` in float64. A short series repeats its last time.
         values: ``[series, time, channel]``. A short series is padded with NaN.
         lengths: ``[series]``.
-        starts: ``[series]``, the time of each series' first observation.
+        starts: ``[series]``, the time of each series' first observation or event.
+        clock: What turned dates or durations into ``times``, if anything did.
+        layout: How the table that these came from was read, if there was one.
         indices: ``[series]``, each series' position in the data set of ``population`` series
             that it was taken from. The plate gives these.
         stands_for: How many series a loss on these is scaled up to.
@@ -76,9 +57,13 @@ class TimeSeries:
         mask: Any = None,
         channels: Sequence[Hashable] | None = None,
         ids: Sequence[Hashable] | None = None,
+        covariates: Mapping[str, Any] | None = None,
+        events: Mapping[str, Any] | None = None,
+        censoring: Any = None,
+        unit: str | None = None,
     ) -> None:
         cells, lengths = pad_values(values)
-        self._set_axes(*pad_times(times, len(cells)), cells.shape[-1], channels, ids)
+        self._set_axes(times, len(cells), cells.shape[-1], channels, ids, unit)
         if not torch.equal(lengths, self.lengths):
             i = int((lengths != self.lengths).nonzero()[0])
             raise ValueError(
@@ -98,8 +83,8 @@ class TimeSeries:
             i, j, k = self.values.isinf().nonzero()[0].tolist()
             raise ValueError(
                 f"values must be finite in {self.values.dtype}, but series {self.ids[i]!r} has "
-                f"{cells[i, j, k]} in channel {self.channels[k]!r} at time {self.times[i, j]:g}. "
-                "Use NaN for a missing value."
+                f"{cells[i, j, k]} in channel {self.channels[k]!r} at time "
+                f"{self.show(self.times[i, j])}. Use NaN for a missing value."
             )
         observed = self.observed
         if not observed.any(1).all():
@@ -107,35 +92,57 @@ class TimeSeries:
                 f"values of series {self.ids[int(observed.any(1).int().argmin())]!r} are all "
                 "missing. Remove that empty series; to simulate, use TimeSeries.unobserved(times)."
             )
-        self.starts = self.times.masked_fill(~observed, torch.inf).amin(1)
-        self.scales = Scales.of(self.times, self.values)
+        self.events = {k: extras.check_events(k, x, self) for k, x in (events or {}).items()}
+        self.censoring = None if censoring is None else extras.check_censoring(censoring, self)
+        self._summarise(covariates)
 
     def _set_axes(
         self,
-        times: Tensor,
-        lengths: Tensor,
+        times: Any,
+        series: int | None,
         width: int,
         channels: Sequence[Hashable] | None,
         ids: Sequence[Hashable] | None,
+        unit: str | None,
     ) -> None:
-        self.times, self.lengths = times, lengths
+        self.clock = Clock.of(times, unit)
+        self.times, self.lengths = pad_times(self.as_times(times), series)
         self.channels = _labels(channels, width, "channels")
-        self.ids = _labels(ids, len(times), "ids")
-        self.indices, self.population = torch.arange(len(times)), len(times)
-        self.stands_for, self.is_blank = len(times), False
+        self.ids = _labels(ids, len(self), "ids")
+        self.indices, self.population = torch.arange(len(self)), len(self)
+        self.stands_for, self.is_blank = len(self), False
+        self.covariates: Covariates = {}
+        self.layout: dict[str, Any] = {}
         self.grids: dict[Hashable, Any] = {}  # solver grids, which take a while to lay out
+
+    def _summarise(self, covariates: Mapping[str, Any] | None) -> None:
+        for name, given in (covariates or {}).items():
+            self.covariates[name] = extras.check_covariate(name, given, self)
+        begun = self.listed if self.is_blank else self.observed | self.eventful
+        self.starts = self.times.masked_fill(~begun, torch.inf).amin(1)
+        sizes = {name: amounts[amounts != 0] for name, amounts in self.events.items()} | {
+            name: x.values[self.listed] if isinstance(x, PerTime) else x
+            for name, x in self.covariates.items()
+        }
+        self.scales = Scales.of(self.times, self.values, sizes)
 
     @classmethod
     def unobserved(
-        cls, times: Any, channels: int | Sequence[Hashable] = 1, series: int | None = None
+        cls,
+        times: Any,
+        channels: int | Sequence[Hashable] = 1,
+        series: int | None = None,
+        *,
+        covariates: Mapping[str, Any] | None = None,
+        unit: str | None = None,
     ) -> TimeSeries:
         """Series with times but no values, on which a model simulates."""
         data = cls.__new__(cls)
         names = range(channels) if isinstance(channels, int) else channels
-        data._set_axes(*pad_times(times, series), len(names), names, None)
+        data._set_axes(times, series, len(names), names, None, unit)
         data.values = torch.full((*data.times.shape, len(names)), torch.nan)
-        data.starts, data.scales = data.times[:, 0], Scales.of(data.times, data.values)
-        data.is_blank = True
+        data.is_blank, data.events, data.censoring = True, {}, None
+        data._summarise(covariates)
         return data
 
     @classmethod
@@ -145,18 +152,68 @@ class TimeSeries:
         time: Hashable,
         series: Hashable | None = None,
         channels: Sequence[Hashable] | None = None,
+        **layout: Any,
     ) -> TimeSeries:
-        """Read a table with one row for each series and time, in any order.
+        """Read a wide or long table whose rows are in any order; see ``Layout``."""
+        from .tables import Layout, from_frame
 
-        Args:
-            frame: The table.
-            time: The column of times.
-            series: The column of series labels, if there is more than one series.
-            channels: The measured columns; by default all the others.
+        return from_frame(frame, Layout(time, series, channels, **layout))
+
+    @classmethod
+    def from_xarray(
+        cls,
+        source: xr.Dataset | xr.DataArray,
+        time: Hashable = "time",
+        series: Hashable | None = None,
+        channels: Sequence[Hashable] | None = None,
+        **layout: Any,
+    ) -> TimeSeries:
+        """As ``from_frame``. Channels are a dataset's variables, or an array's third dimension."""
+        from .tables import Layout, from_xarray
+
+        return from_xarray(source, Layout(time, series, channels, **layout))
+
+    def with_events(self, name: str, times: Any, amounts: Any = 1.0) -> TimeSeries:
+        """A copy with more events, at any times.
+
+        ``times`` and ``amounts`` are ``[event]``, or have one array for each series.
         """
-        from .tables import from_frame
+        changed = self.replace(**extras.insert_events(self, name, times, amounts))
+        changed._summarise(None)
+        return changed
 
-        return from_frame(frame, time, series, channels)
+    def rescaled(self) -> TimeSeries:
+        """A copy whose ``scales`` are its own, and not those of the data it was taken from."""
+        own = self[:]
+        own._summarise(None)
+        # The step of a Markov process must still divide the gaps of the other series.
+        kept = {"smallest_gap": self.scales.smallest_gap, "refinement": self.scales.refinement}
+        return own.replace(scales=own.scales._replace(**kept))  # type: ignore[arg-type]
+
+    def ahead(self, count: int, step: float | None = None) -> Tensor:
+        """``[series, count]``: times after each series' last observation, ``step`` apart.
+
+        By default that is the median gap, or the calendar period of regular dates.
+        """
+        if not 1 <= count <= 1_000_000 or not (step is None or 0 < step < torch.inf):
+            raise ValueError("count must be from 1 to 1,000,000, and step a positive number.")
+        last = self.times.masked_fill(~self.observed, -torch.inf).amax(1)
+        if step is None and self.clock and self.clock.origin:
+            longest = int(self.lengths.argmax())
+            found = self.clock.following(self.times[longest].unique(), last, count)
+            if found is not None:
+                return torch.from_numpy(found)
+        return last[:, None] + (step or self.scales.typical_gap) * torch.arange(1, count + 1).to(
+            last
+        )
+
+    def as_times(self, times: Any) -> Any:
+        """Dates or durations as the numbers that ``self.times`` would hold."""
+        return on_clock(times, self.clock)
+
+    def show(self, time: Tensor | float) -> str:
+        """One of ``self.times``, as the user gave it."""
+        return f"{time:g}" if self.clock is None else str(self.clock.moments(float(time)).item())
 
     def __len__(self) -> int:
         return len(self.times)
@@ -178,6 +235,12 @@ class TimeSeries:
         return self.mask.any(-1)
 
     @property
+    def eventful(self) -> Tensor:
+        """``[series, time]``: where any event happens."""
+        nowhere = torch.zeros_like(self.times, dtype=torch.bool)
+        return torch.stack([nowhere, *(x != 0 for x in self.events.values())]).any(0)
+
+    @property
     def listed(self) -> Tensor:
         """``[series, time]``: false on the padding of short series."""
         return torch.arange(self.times.shape[1]) < self.lengths[:, None]
@@ -194,21 +257,40 @@ class TimeSeries:
 
     def blank(self) -> TimeSeries:
         """The same series with no values, on which a model simulates."""
-        return self.replace(values=torch.full_like(self.values, torch.nan), is_blank=True)
+        return self.replace(
+            values=torch.full_like(self.values, torch.nan), censoring=None, is_blank=True
+        )
 
     def minibatch(self, index: Any) -> TimeSeries:
         """Some of the series, standing in for all of them in a loss."""
         index = torch.arange(len(self))[index].reshape(-1)
         if not len(index):
             raise ValueError("index selects no series; choose at least one.")
-        longest = int(self.lengths[index].max())
-        return self.replace(
-            times=self.times[index, :longest],
-            values=self.values[index, :longest],
+        chosen = self.replace(
+            times=self.times[index],
+            values=self.values[index],
+            censoring=None if self.censoring is None else self.censoring[index],
+            events={name: x[index] for name, x in self.events.items()},
+            covariates={
+                name: PerTime(x.values[index], x.use) if isinstance(x, PerTime) else x[index]
+                for name, x in self.covariates.items()
+            },
             lengths=self.lengths[index],
             starts=self.starts[index],
             indices=self.indices[index],
             ids=tuple(self.ids[i] for i in index.tolist()),
+        )
+        return chosen._trimmed()
+
+    def _trimmed(self) -> TimeSeries:
+        """Without the rows that no series needs."""
+        rows = int(self.lengths.max())
+        return self.replace(
+            times=self.times[:, :rows].contiguous(),
+            values=self.values[:, :rows],
+            censoring=None if self.censoring is None else self.censoring[:, :rows],
+            events={name: x[:, :rows] for name, x in self.events.items()},
+            covariates=map_timed(self.covariates, lambda x: x[:, :rows]),
         )
 
     def minibatches(self, size: int) -> Iterator[TimeSeries]:
@@ -225,26 +307,28 @@ class TimeSeries:
     def until(self, origin: Any, keep_times: bool = False) -> TimeSeries:
         """The data known at time ``origin``: a number, or one for each series.
 
-        With ``keep_times``, later rows stay, without their values.
+        With ``keep_times``, later rows stay, with their covariates and events but no values.
         """
-        origin = per_series(origin, len(self), "origin")
-        known = self.observed & (self.times <= origin[:, None])
+        origin = per_series(self.as_times(origin), len(self), "origin")
+        past = self.listed & (self.times <= origin[:, None])
+        known = self.observed & past
         if not known.any(1).all():
             i = int(known.any(1).int().argmin())
             raise ValueError(
-                f"Series {self.ids[i]!r} has no observation up to the origin {origin[i]:g}. "
-                "Choose a later origin, or leave that series out."
+                f"Series {self.ids[i]!r} has no observation up to the origin "
+                f"{self.show(origin[i])}. Choose a later origin, or leave that series out."
             )
+        cut = self.replace(values=self.values.masked_fill(~known[..., None], torch.nan))
         if keep_times:
-            return self.replace(values=self.values.masked_fill(~known[..., None], torch.nan))
+            return cut
         positions = torch.arange(self.times.shape[1])
-        last = (known * positions).amax(1, keepdim=True)
-        positions = positions[: int(last.max()) + 1]
-        return self.replace(
+        is_timed = any(isinstance(x, PerTime) for x in self.covariates.values())
+        last = ((past if self.events or is_timed else known) * positions).amax(1, keepdim=True)
+        return cut.replace(
             times=self.times.gather(1, positions.minimum(last)),
-            values=self.values[:, positions].masked_fill((positions > last)[..., None], torch.nan),
+            events={name: x * past for name, x in self.events.items()},
             lengths=last[:, 0] + 1,
-        )
+        )._trimmed()
 
 
 def _labels(labels: Sequence[Hashable] | None, count: int, argument: str) -> tuple[Hashable, ...]:

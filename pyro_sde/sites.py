@@ -166,6 +166,12 @@ def sample_emission(path: Path, emission: Emission, states: Tensor) -> Tensor:
         return torch.full_like(emission.values, torch.nan).index_put((series, times), values)
 
     def score(values: Tensor) -> Tensor:
+        if emission.coordinates is not None and not path.data.is_blank:
+            raise NotImplementedError(
+                f"Pyro's own algorithms cannot make a path hit {emission.name!r}, which has no "
+                "noise. Use an objective of pyro_sde.inference."
+            )
+        values = emission.cells if values is emission.values else values
         seen = ~values[series, times].isnan().all(-1)
         cells, step = (series[seen], times[seen]), rows_at(path.inputs, series[seen], steps[seen])
         with unvalidated():

@@ -9,6 +9,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyro_sde.clock import Clock
 from pyro_sde.engine import Tensors
 from pyro_sde.inference.joint import ordinary_sites
 from pyro_sde.series import TimeSeries
@@ -20,18 +21,28 @@ def _index(labels: Sequence[Hashable]) -> np.ndarray:
     return pd.Index(list(labels), tupleize_cols=False).to_numpy()
 
 
-def _time_coordinates(times: Tensor, listed: Tensor) -> dict[str, Any]:
+def _time_coordinates(times: Tensor, listed: Tensor, clock: Clock | None) -> dict[str, Any]:
     """Real times if all series share them; otherwise positions, with the times in ``times``."""
-    longest = times[listed.sum(1).argmax()]
+    longest, show = times[listed.sum(1).argmax()], clock.moments if clock else np.asarray
     if ((times == longest) | ~listed).all():
-        return {"time": longest.numpy()}
-    return {"times": (("series", "time"), times.masked_fill(~listed, torch.nan).numpy())}
+        return {"time": show(longest.numpy())}
+    return {"times": (("series", "time"), show(times.masked_fill(~listed, torch.nan).numpy()))}
+
+
+def measured(draws: xr.Dataset) -> xr.DataArray:
+    """All that a query drew for the data's channels, as ``(draw, series, time, channel)``."""
+    sites = [x for x in draws.values() if "time" in x.dims and str(x.dims[-1]).endswith("channel")]
+    if not sites:
+        raise ValueError("The model observes no channel. Call observe() in it.")
+    parts = [x.rename({x.dims[-1]: "channel"}) for x in sites]
+    joined = xr.concat(parts, "channel", coords="minimal", compat="override", join="override")
+    return joined.drop_duplicates("channel").rename("x").assign_attrs(draws.attrs)
 
 
 def to_dataset(found: Draws, data: TimeSeries, times: Tensor, lengths: Tensor) -> xr.Dataset:
     listed = torch.arange(times.shape[1]) < lengths[:, None]
     coords = {"draw": np.arange(len(found.log_likelihood)), "series": _index(data.ids)}
-    coords |= _time_coordinates(times, listed)
+    coords |= _time_coordinates(times, listed, data.clock)
     variables: dict[str, Any] = {}
 
     def add(name: str, axis: str, labels: Sequence[Hashable]) -> None:
@@ -61,7 +72,8 @@ def to_dataset(found: Draws, data: TimeSeries, times: Tensor, lengths: Tensor) -
                     # pyro.deterministic counts every axis as an event axis.
                     values, axes = values[:, 0], [frame.name, *axes[2:]]
             variables[name] = (("draw", *axes), values.numpy())
-    return xr.Dataset(variables, coords)
+    attributes = {"zone": data.clock.zone} if data.clock and data.clock.zone else {}
+    return xr.Dataset({k: (*x, attributes) for k, x in variables.items()}, coords, attributes)
 
 
 def of_sites(values: Tensors) -> xr.Dataset:

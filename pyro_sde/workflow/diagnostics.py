@@ -120,7 +120,7 @@ def check_coverage(predicted: Draws) -> Check:
     """Of one-step-ahead intervals. Ties are broken at random, so that counts are judged fairly."""
     ranks = []
     for emission in (e for path, _ in predicted.example.paths for e in path.emissions):
-        seen = ~emission.values.isnan()
+        seen = ~emission.uncensored(emission.cells).isnan()
         values = emission.values[seen]
         if len(seen) != predicted.values[emission.name].shape[1]:  # repeated for random effects
             seen = seen[: predicted.values[emission.name].shape[1]]

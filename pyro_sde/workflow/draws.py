@@ -15,6 +15,7 @@ from pyro_sde.inference.fivo import Resampling
 from pyro_sde.inference.joint import (
     Joint,
     Program,
+    Site,
     is_per_series,
     ordinary_sites,
     run_joint,
@@ -27,9 +28,11 @@ from pyro_sde.paths import Path
 from pyro_sde.plate import NAME
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
+from pyro_sde.sites import rows_at
 
 from .bridge import Solved, read_at
 from .likelihood import Likelihood, parts, site_weights
+from .stepsize import MAX_STEPS, factor_for
 
 _BUDGET = 20_000_000  # numbers that one run of the loop may hold
 MAX_VALUES = 1_000_000_000  # in one result
@@ -53,11 +56,15 @@ class Draws(NamedTuple):
     example: Run
 
 
+def _reported(trace: poutine.Trace) -> dict[str, Site]:
+    sites = ordinary_sites(trace).items()
+    return {k: x for k, x in sites if not x["is_observed"] or x["infer"].get("_deterministic")}
+
+
 def _draws_of(joint: Run, count: int, log_likelihood: Tensor) -> Draws:
     values = {
         name: site["value"].detach().expand(count, *site["value"].shape)
-        for name, site in ordinary_sites(joint.model_trace).items()
-        if not site["is_observed"] or site["infer"].get("_deterministic")
+        for name, site in _reported(joint.model_trace).items()
     }
     for _, (found, _) in joint.paths:
         values |= found
@@ -71,6 +78,16 @@ def _check_explained(path: Path, log_evidence: Tensor) -> None:
             f"No path of {path.name!r} explains series {series!r}: the solver diverged, or the "
             "model rules out one of its values. Try a smaller dt, or more particles."
         )
+
+
+def _resolved(path: Path) -> Path:
+    """With a shorter step, if these values of the sites make the drift too stiff for its own."""
+    if not path.chose_dt:
+        return path
+    series, law = torch.arange(len(path.data)), path.initial_law
+    stiffness = path.stiffness(law.transform(law.mean), rows_at(path.inputs, series, 0 * series))
+    factor = factor_for(float(stiffness.max()) / 0.5, min(64, MAX_STEPS / path.grid.dt.numel()))
+    return path if factor == 1 else path.refined(factor)
 
 
 def _simulate(
@@ -94,6 +111,24 @@ class Sampler:
 
     def __init__(self, model: Program, guide: Program, draws: int, points: Tensor | None) -> None:
         self.model, self.guide, self.draws, self.points = model, guide, draws, points
+
+    @torch.no_grad()
+    def global_sites(self, fitted: TimeSeries) -> Tensors:
+        """The latent ones, and those that the model derives from them."""
+
+        def run(point: Tensor | None) -> Tensors:
+            trace = self._shared_trace(fitted, point)
+            joint = trace_model(self.model, trace, lambda path: None, one)
+            sites = _reported(joint.model_trace)
+            return {name: x["value"] for name, x in sites.items() if not is_per_series(x)}
+
+        shared, one = parts(self.guide)[0], fitted[:1]
+        first = run(None)
+        if shared is not None and self.points is not None and len(first) == len(shared.sites):
+            return shared.values(self.points)
+        points = [None] * self.draws if self.points is None else self.points
+        found = [run(point) for point in points] if first else []
+        return {name: torch.stack([values[name] for values in found]) for name in first}
 
     def smooth(self, data: TimeSeries, times: Tensor, particles: int) -> Draws:
         """Each draw is one path of a particle filter of its own, so draws are independent."""
@@ -130,9 +165,11 @@ class Sampler:
         def run(count: int, point: Tensor | None) -> Draws:
             trace = poutine.Trace() if fitted is None else self._shared_trace(fitted, point)
             nothing = torch.zeros(len(blank))
-            joint = trace_model(
-                self.model, trace, lambda p: (_simulate(p, count, blank.times), nothing), blank
-            )
+
+            def solve(path: Path) -> tuple[Tensors, Tensor]:
+                return _simulate(_resolved(path), count, blank.times), nothing
+
+            joint = trace_model(self.model, trace, solve, blank)
             return _draws_of(joint, count, nothing)
 
         return self._collect(run, 1)

@@ -7,7 +7,7 @@ from typing import Any
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_sde.parameters import behind
 
@@ -16,11 +16,12 @@ class Parameters(Messenger):
     """A private parameter store.
 
     A network that a model function closes over cannot be copied, so its fitted values are kept here
-    and lent to it only inside ``scope``.
+    and lent to it only inside ``scope``. There, new tensors have the fit's ``dtype``.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
+        self.dtype = dtype
         self.store: dict[str, Any] = {"params": {}, "constraints": {}}
         self.other_values: dict[Tensor, Tensor] = {}  # inside the scope, the user's; outside, ours
         self.is_open = False
@@ -40,9 +41,11 @@ class Parameters(Messenger):
             leaf.copy_(other)
             leaf.grad = None
 
-    def keep(self, owned: list[Tensor]) -> None:
-        """Leave these at their current values outside the scope too."""
-        for leaf in owned:
+    def keep(self, *copies: object) -> None:
+        """Leave the fit's own modules at their current values outside the scope too."""
+        for leaf in (
+            x for part in copies if isinstance(part, nn.Module) for x in part.parameters()
+        ):
             if leaf in self.other_values:
                 self.other_values[leaf] = leaf.detach().clone()
 
@@ -55,13 +58,15 @@ class Parameters(Messenger):
         if self.is_open:
             yield
             return
-        self.is_open = True
+        self.is_open, dtype = True, torch.get_default_dtype()
+        torch.set_default_dtype(self.dtype)
         self._swap()
         try:
             with pyro.get_param_store().scope(self.store), self:
                 yield
         finally:
             self._swap()
+            torch.set_default_dtype(dtype)
             self.is_open = False
 
 

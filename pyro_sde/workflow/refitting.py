@@ -12,6 +12,7 @@ from pyro_sde.inference.joint import Program, is_per_series, ordinary_sites, tra
 from pyro_sde.inference.latents import setting
 from pyro_sde.series import TimeSeries
 
+from .adoption import is_same
 from .likelihood import parts
 from .optimise import Pace, train
 from .ownership import Parameters
@@ -60,12 +61,3 @@ def refitted(
             yield
     finally:
         store.forget(parameters)
-
-
-def is_same(first: TimeSeries, second: TimeSeries) -> bool:
-    return (
-        torch.equal(first.times, second.times)
-        and torch.equal(first.indices, second.indices)
-        and torch.equal(first.mask, second.mask)
-        and torch.equal(first.values.nan_to_num(), second.values.nan_to_num())
-    )

@@ -5,30 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import pyro
 import torch
 from torch import Tensor
 
-from pyro_sde.arrays import pad_times, per_series
+from pyro_sde.arrays import per_series
 from pyro_sde.dynamics import Diffusion
 from pyro_sde.inference import Objective
-from pyro_sde.inference.joint import Program, is_per_series, ordinary_sites, trace_guide
+from pyro_sde.inference.joint import Program
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.renyi import renyi_mean
 from pyro_sde.series import TimeSeries
 
 from . import diagnostics
+from .adoption import adopt, adopt_times, is_same, rebase
 from .draws import Sampler
 from .fields import Field, diffusion_matrix, draw_field
 from .likelihood import Likelihood, parts
 from .ownership import Parameters, seeded
 from .posterior import Posterior, first_shapes, importance_sample
-from .refitting import is_same, refitted
+from .refitting import refitted
 from .stepsize import is_network, step_error
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 
@@ -37,8 +40,8 @@ class Fit:
     """What ``fit`` returns.
 
     A query takes any series with the fitted channels. ``times`` is ``[time]``, or one array for
-    each series. Each of its ``draws`` is one path from a filter of ``particles`` particles. It is
-    random unless it or the fit has a ``seed``.
+    each series, of numbers or dates as in the data. Each of its ``draws`` is one path from a filter
+    of ``particles`` particles. It is random unless it or the fit has a ``seed``.
 
     Attributes:
         model: The fitted model; a copy, if it is a module.
@@ -82,19 +85,8 @@ class Fit:
         """Draws of the global sites alone, which is quick."""
         from .datasets import of_sites
 
-        with self._query(seed), torch.no_grad():
-            points, shared = self._sampler(draws).points, parts(self.guide)[0]
-            if points is not None and shared is not None:
-                return of_sites(shared.values(points))
-            found = [ordinary_sites(trace_guide(self.guide, self.data)[0]) for _ in range(draws)]
-        names = [
-            k
-            for k, x in found[0].items()
-            if not is_per_series(x) and not x["infer"].get("is_auxiliary")
-        ]
-        return of_sites(
-            {name: torch.stack([sites[name]["value"] for sites in found]) for name in names}
-        )
+        with self._query(seed):
+            return of_sites(self._sampler(draws).global_sites(self.data))
 
     def smooth(
         self,
@@ -147,32 +139,40 @@ class Fit:
         """Draws of every site at ``times``, given only the data up to ``origin``.
 
         ``origin`` is a number, or one for each series. By default it is just before the first of
-        ``times``. Later data are cut off before anything reads them.
+        ``times``. Later data are cut off before anything reads them, but later covariates and
+        events count as known.
         """
-        data = self._adopt(data)
-        first = pad_times(times, len(data))[0][:, 0]
+        from .datasets import to_dataset
+
+        given, (data, grid, lengths) = data, self._adopt_times(data, times)
+        if origin is not None:
+            origin = per_series(given.as_times(origin), len(data), "origin")
+            origin = rebase(origin, given, self.data)
+        first = grid[:, 0]
         # A time computed in float32, or in another way, may fall just after the row it means.
         rounding = (4e-7 * first.abs()).clamp(max=0.1 * data.scales.smallest_gap)
         latest = first - rounding.clamp(min=1e-6 * data.scales.smallest_gap)
-        origin = latest if origin is None else per_series(origin, len(data), "origin")
+        origin = latest if origin is None else origin
         if (origin > first).any():
             raise ValueError("times must not be before origin. For earlier times, use smooth().")
-        return self.smooth(
-            data.until(origin, keep_times=self.reads_later_inputs),
-            times,
-            draws=draws,
-            particles=particles,
-            seed=seed,
-        )
+        data = data.until(origin, keep_times=self.reads_later_inputs or bool(data.events))
+        with self._query(seed), self._refitted(data):
+            found = self._sampler(draws, particles).smooth(data, grid, particles)
+        return to_dataset(found, data, grid, lengths)
 
     def simulate(
         self, times: Any, *, series: int | None = None, draws: int = 200, seed: int | None = None
     ) -> xr.Dataset:
-        """Draws of new series that start at the first of ``times``; by default, of one series."""
+        """Draws of new series that start at the first of ``times``; by default, of one series.
+
+        For covariates or events, pass a ``TimeSeries`` that has them; its values are not read.
+        """
         from .datasets import to_dataset
 
-        blank = TimeSeries.unobserved(times, self.data.channels, series)
-        blank = blank.replace(scales=self.data.scales)
+        if not isinstance(times, TimeSeries):
+            times = TimeSeries.unobserved(self.data.as_times(times), 1, series)
+            times = times.replace(clock=self.data.clock)
+        blank = adopt(times.blank(), self.data)
         with self._query(seed):
             found = self._sampler(draws).simulate(self.data, blank)
         return to_dataset(found, blank, blank.times, blank.lengths)
@@ -204,6 +204,19 @@ class Fit:
             return float(renyi_mean(torch.tensor([x.log_joint for x in estimates]), 0))
         each = renyi_mean(torch.stack([x.log_likelihood for x in estimates], 1), 0)
         return float(each.sum() + estimates[0].log_prior)
+
+    def backtest(
+        self, data: TimeSeries, *, origins: int = 20, horizon: int = 1, draws: int = 200
+    ) -> pd.DataFrame:
+        """Score forecasts of held-out series from rolling origins, as ``compare`` does."""
+        import pandas as pd
+
+        from .scores import baselines, rolling, score
+
+        tasks = rolling(self._adopt(data), torch.ones(len(data)), origins, horizon)
+        own = score(tasks, [task.forecast(self, draws) for task in tasks])
+        own.insert(0, "model", "fit")
+        return pd.concat([own, baselines(tasks)], ignore_index=True)
 
     def drift(self, z: Any, t: float = 0.0, **options: Any) -> xr.DataArray:
         """The drift at the states ``z`` ``[point, state]``, for each of the user's units of time.
@@ -272,6 +285,25 @@ class Fit:
             )
         return found
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the fit, with its training data, to one safetensors file; see ``load``."""
+        from .saving import save
+
+        save(self, path)
+
+    def report(
+        self, path: str | PathLike[str], data: TimeSeries | None = None, *, title: str = "Fit"
+    ) -> diagnostics.Diagnosis:
+        """Write one self-contained HTML page about the fit, with pictures of ``data``.
+
+        That is by default the training data. Returns the checks that the page shows.
+        """
+        from .report import describe, write_page
+
+        blocks, checks = describe(self, self._adopt(self.data if data is None else data))
+        write_page(path, title, blocks)
+        return checks
+
     def _field(
         self,
         function: Field,
@@ -306,22 +338,17 @@ class Fit:
         return Sampler(self.model, self.guide, draws, points)
 
     def _adopt_times(self, data: TimeSeries, times: Any) -> tuple[TimeSeries, Tensor, Tensor]:
-        data = self._adopt(data)
-        return data, *((data.times, data.lengths) if times is None else pad_times(times, len(data)))
+        own = self._adopt(data)
+        if times is None:
+            return own, own.times, own.lengths
+        return own, *adopt_times(times, data, self.data)
 
     def _adopt(self, data: TimeSeries) -> TimeSeries:
-        """``data`` with the channels in the fitted order, and the fitted scales."""
-        if not isinstance(data, TimeSeries) or data.is_blank:
+        if getattr(data, "is_blank", False):
             raise TypeError(
                 "data must be a TimeSeries with values. For new series, use simulate()."
             )
-        fitted, numbers = self.data.channels, tuple(range(len(self.data.channels)))
-        values = data.values
-        if set(data.channels) == set(fitted):
-            values = values[..., [data.channels.index(name) for name in fitted]]
-        elif len(data.channels) != len(fitted) or numbers not in (data.channels, fitted):
-            raise ValueError(f"data has the channels {data.channels}, but the fit has {fitted}.")
-        return data[:].replace(values=values, channels=fitted, scales=self.data.scales)
+        return adopt(data, self.data)
 
     @contextmanager
     def _query(self, seed: int | None) -> Iterator[None]:

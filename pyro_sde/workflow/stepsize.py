@@ -40,7 +40,7 @@ def factor_for(excess: float, most: float) -> int:
 def stiffness(path: Path) -> float:
     """The drift's fastest rate, near the data, times the step."""
     found = calibrate(path)
-    return float(path.stiffness(found.states, found.inputs).quantile(0.9))
+    return float(path.stiffness(path.dynamics.transform(found.states), found.inputs).quantile(0.9))
 
 
 @torch.no_grad()

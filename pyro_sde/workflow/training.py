@@ -1,11 +1,11 @@
 """``fit``, and what it chooses."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable
 from typing import Literal
 
-from torch import nn
-
+from pyro_sde.extras import Covariates, PerTime
 from pyro_sde.inference import (
     FIVO,
     GRUGuide,
@@ -16,7 +16,6 @@ from pyro_sde.inference import (
 )
 from pyro_sde.inference.guide import prototype
 from pyro_sde.inference.joint import Program
-from pyro_sde.inputs import PerTime
 from pyro_sde.paths import Path
 from pyro_sde.series import TimeSeries
 
@@ -28,6 +27,18 @@ from .stages import Stages
 
 # Beyond these, linearising every series at each step costs more than learning an encoder.
 _MAX_STATE, _MAX_SERIES = 12, 512
+
+
+class _Watched(UserDict):
+    """Covariates that know which of them were read."""
+
+    def __init__(self, covariates: Covariates) -> None:
+        super().__init__(covariates)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> object:
+        self.read.add(name)
+        return super().__getitem__(name)
 
 
 def fit(
@@ -77,9 +88,16 @@ def fit(
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}.")
     model, guide, objective = copy.deepcopy((model, guide, objective))
-    parameters, paths = Parameters(), list[Path]()
+    data = data.rescaled()  # a subset's own, so that nothing held out reaches the fit
+    parameters, paths = Parameters(data.values.dtype), list[Path]()
     with seeded(seed), parameters.scope():
-        prototype(model, paths.append, data[:])
+        covariates = _Watched(data.covariates)
+        prototype(model, paths.append, data.replace(covariates=covariates))
+        if ignored := set(data.events) - {name for path in paths for name in path.events}:
+            raise ValueError(
+                f"The data has the events {sorted(ignored)}, but the model never jumps at them. "
+                "Give its path() a jump= that takes them, or read the data without events=."
+            )
         own = parameters.trainable()
         is_small = not stepsize.is_network(own)
         if guide is None:
@@ -108,6 +126,11 @@ def fit(
         stages.say(
             f"Fitting with {getattr(chosen, '__name__', type(chosen).__name__)} and {objective!r}."
         )
+        if unread := [name for name in data.covariates if name not in covariates.read]:
+            stages.say(f"The model does not use the covariates {unread}.")
+        observed = {name for path in paths for e in path.emissions for name in e.channels}
+        if unseen := [name for name in data.channels if name not in observed]:
+            stages.say(f"The model does not observe the channels {unseen}.")
         solved = [path for path in paths if not path.is_discrete]
         if is_small and solved and all(path.chose_dt for path in solved):
             stages.train_and_refine(solved, will_correct=method != "svi")
@@ -116,6 +139,5 @@ def fit(
             stages.train(pace)
         if method != "svi":
             stages.correct(always_mcmc=method == "pmmh")
-        copies = [part for part in (model, chosen) if isinstance(part, nn.Module)]
-        parameters.keep([parameter for part in copies for parameter in part.parameters()])
+        parameters.keep(model, chosen)
     return result

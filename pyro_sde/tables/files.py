@@ -1,0 +1,152 @@
+"""Read tables from files: delimited text, spreadsheets and Parquet."""
+
+import csv
+import io
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyro_sde.series import TimeSeries
+
+from .cells import find, fold
+from .frames import Layout, from_frame
+
+Lines = Iterable[tuple[int, list[str]]]
+
+
+def read_table(
+    path: str | PathLike[str],
+    time: str,
+    series: str | None = None,
+    channels: Sequence[str] | None = None,
+    *,
+    sheet: str | None = None,
+    encoding: str = "utf-8-sig",
+    **layout: Any,
+) -> TimeSeries:
+    """Read ``.xlsx``, ``.parquet``, or with any other suffix, delimited text.
+
+    The header is the first row that holds ``time`` and ``series``. ``sheet`` is needed only if
+    several sheets have such a row. For the other arguments, see ``Layout``.
+    """
+    suffix, wanted = Path(path).suffix.lower(), Layout(time, series, channels, **layout)
+    if suffix in (".parquet", ".pq"):
+        try:
+            frame = pd.read_parquet(path)
+        except ValueError as error:
+            raise ValueError(f"{path} is not a whole Parquet file ({error}).") from error
+        return from_frame(frame, wanted)
+    if suffix in (".xlsx", ".xlsm"):
+        return from_frame(_sheet(path, sheet, wanted), wanted)
+    return read_csv(path, time, series, channels, encoding=encoding, **layout)
+
+
+def read_csv(
+    path: str | PathLike[str],
+    time: str,
+    series: str | None = None,
+    channels: Sequence[str] | None = None,
+    *,
+    encoding: str = "utf-8-sig",
+    **layout: Any,
+) -> TimeSeries:
+    """As ``read_table``, for text separated by commas, semicolons, bars or tabs."""
+    wanted = Layout(time, series, channels, **layout)
+    remedy = "Save it as CSV in UTF-8, or pass encoding=, such as 'cp1252' or 'utf-16'."
+    try:
+        text = Path(path).read_text(encoding)
+        for separator in ",;\t|":
+            frame = _below_header(_lines(text, separator), wanted, path, "line")
+            if frame is not None:
+                return from_frame(frame, wanted, expects_comma=separator == ";")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        column = error.start - error.object.rfind(b"\n", 0, error.start)
+        raise ValueError(
+            f"{path}, line {line}, character {column}: not {encoding} text. {remedy}"
+        ) from error
+    except (csv.Error, LookupError) as error:
+        raise ValueError(f"{path} is not delimited {encoding} text ({error}). {remedy}") from error
+    raise ValueError(
+        f"{path} has no header row with the columns {list(wanted.keys.values())}; it starts with "
+        f"{text[:80]!r}. Check those names, and separate columns by , ; | or tabs."
+    )
+
+
+def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    return ((reader.line_num, row) for row in reader)
+
+
+def _sheet(path: str | PathLike[str], name: str | None, layout: Layout) -> pd.DataFrame:
+    import openpyxl
+
+    try:
+        values, formulas = (openpyxl.load_workbook(path, data_only=x) for x in (True, False))
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise ValueError(f"{path} is not a whole xlsx workbook. Save it again.") from error
+
+    def text(cell: Any) -> str:
+        if isinstance(cell.value, timedelta):
+            minutes, seconds = divmod(cell.value.total_seconds(), 60)
+            return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}"
+        written = formulas[cell.parent.title][cell.coordinate]
+        # A formula that was never calculated has no value, which must not pass for a missing one.
+        if cell.value is None and cell.data_type == "n" and written.data_type == "f":
+            return str(written.value)
+        return "" if cell.value is None else str(cell.value)
+
+    found = {}
+    for sheet in values.worksheets:
+        if name is None or fold(sheet.title) == fold(name):
+            rows = enumerate(([text(cell) for cell in row] for row in sheet.iter_rows()), 1)
+            if (frame := _below_header(rows, layout, path, "row")) is not None:
+                found[sheet.title] = frame
+    if len(found) != 1:
+        raise ValueError(
+            f"One sheet of {path} must have the columns {list(layout.keys.values())}, but of "
+            f"{values.sheetnames}, {list(found) or 'none'} do. Check those names, or pass sheet=."
+        )
+    return found.popitem()[1]
+
+
+def _below_header(lines: Lines, layout: Layout, path: object, word: str) -> pd.DataFrame | None:
+    """The cells as text, indexed by their line; None if no line is the header."""
+    wanted = set(map(fold, layout.keys.values()))
+    stripped = ((line, [cell.strip() for cell in row]) for line, row in lines)
+    # A header has a second column, whereas a title may be just the word "time".
+    candidates = (row for _, row in stripped if sum(map(bool, row)) > 1)
+    header = next((row for row in candidates if wanted <= set(map(fold, row))), None)
+    if header is None:
+        return None
+    rows = {line: row for line, row in stripped if any(row) and row != header}
+    named = [i for i, name in enumerate(header) if name]
+    for line, row in rows.items():
+        if len(row) <= named[-1] or any(row[len(header) :]):
+            raise ValueError(
+                f"{path}, {word} {line}: {len(row)} cells under a header of {len(header)}. Give "
+                "the row one cell for each column, or delete it if it is a note."
+            )
+        is_chosen = layout.channels is not None or layout.variable is not None
+        if not is_chosen and any(x for x, name in zip(row, header, strict=False) if not name):
+            raise ValueError(
+                f"{path}, {word} {line}: a column with values has no name. Name it, or list the "
+                "columns to read in channels=."
+            )
+    frame = pd.DataFrame(
+        [[row[i] for i in named] for row in rows.values()],
+        index=pd.Index(list(rows), name=word),
+        columns=[header[i] for i in named],
+        dtype="string",
+    )
+    if layout.series is not None:
+        name = find(layout.series, frame.columns, "series")
+        # Whole numbers become numbers, unless that would merge labels such as 01 and 1.
+        if frame[name].str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all():
+            frame[name] = frame[name].astype(int)
+    return frame

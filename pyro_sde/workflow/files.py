@@ -1,0 +1,24 @@
+"""Write a file whole, or not at all."""
+
+import os
+import uuid
+from os import PathLike
+from pathlib import Path
+
+
+def write_atomically(path: str | PathLike[str], content: bytes) -> None:
+    target = Path(path).resolve()
+    if target.is_char_device() or target.is_fifo():  # renaming onto one would destroy it
+        target.write_bytes(content)
+        return
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
