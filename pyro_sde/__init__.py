@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from .processes import SDE, Markov
     from .series import TimeSeries
     from .tables import read_csv, read_table
+    from .workflow import plots
     from .workflow.backtest import compare
+    from .workflow.export import write_table
     from .workflow.results import Fit
     from .workflow.saving import load
     from .workflow.tidy import tidy
@@ -33,10 +35,12 @@ __all__ = [
     "models",
     "observe",
     "path",
+    "plots",
     "read_csv",
     "read_table",
     "register",
     "tidy",
+    "write_table",
 ]
 
 _HOMES = {
@@ -55,6 +59,7 @@ _HOMES = {
     "read_table": "tables",
     "register": "parameters",
     "tidy": "workflow.tidy",
+    "write_table": "workflow.export",
 }
 
 
@@ -62,7 +67,8 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the command's help does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f".{_HOMES.get(name, name)}", __name__)
+    home = _HOMES.get(name, "workflow.plots" if name == "plots" else name)
+    module = importlib.import_module(f".{home}", __name__)
     globals()[name] = getattr(module, name) if name in _HOMES else module
     return globals()[name]
 

@@ -81,6 +81,13 @@ class Fit:
         with self.scope():
             return {name: x.detach().clone() for name, x in pyro.get_param_store().items()}
 
+    @property
+    def model_params(self) -> dict[str, Tensor]:
+        """Those of ``params`` that are the model's, and not the guide's."""
+        own = set(map(id, self._model_parameters))
+        stored = self._parameters.store["params"]
+        return {name: x for name, x in self.params.items() if id(stored[name]) in own}
+
     def posterior(self, draws: int = 1000, *, seed: int | None = None) -> xr.Dataset:
         """Draws of the global sites alone, which is quick."""
         from .datasets import of_sites

@@ -1,22 +1,26 @@
-"""Draws as tidy tables of quantiles, and those as files."""
+"""Draws as tidy tables of quantiles."""
 
-import io
 from collections.abc import Sequence
-from os import PathLike
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .files import write_atomically
+from pyro_sde.series import TimeSeries
+
+from .datasets import measured, of_sites
+from .stepsize import is_network
+
+if TYPE_CHECKING:
+    from .results import Fit
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
-_KEYS = ("site", "name", "series", "time")
+_KEYS = ("site", "series", "time", "name")
 
 
 def tidy(draws: xr.Dataset | xr.DataArray, quantiles: Sequence[float] = QUANTILES) -> pd.DataFrame:
-    """A row for each site, ``name`` (its channel or index), series and time.
+    """A row for each site, series, time and ``name``, which is a channel or an index.
 
     The other columns are ``mean``, ``sd``, and one such as ``q0.05`` for each quantile.
     """
@@ -56,37 +60,42 @@ def _summarise(site: xr.DataArray, quantiles: Sequence[float], zone: str | None)
     return table[table["time"].notna()] if "time" in table else table
 
 
-def as_csv(table: pd.DataFrame, separator: str = ",") -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-
-    def guard(cell: object) -> object:
-        is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
-        return f"'{cell}" if is_formula else cell
-
-    text = {x: table[x].astype(object).map(guard) for x in table if table[x].dtype.kind == "O"}
-    # Draws support few digits, but times need all of theirs.
-    rounded = {
-        x: table[x].map("{:.7g}".format, na_action="ignore")
-        for x in table
-        if table[x].dtype.kind == "f" and x not in _KEYS
-    }
-    table = pd.DataFrame(dict(table.items()) | text | rounded)
-    return table.to_csv(index=False, sep=separator, lineterminator="\n", float_format="%.15g")
+def parameters(fit: "Fit", quantiles: Sequence[float] = QUANTILES) -> pd.DataFrame:
+    """The global sites, and then the ``pyro.param`` values unless those are a network's."""
+    tables, own = [tidy(fit.posterior(), quantiles)], fit.model_params
+    if own and not is_network(list(own.values())):
+        tables.append(tidy(of_sites({k: x[None] for k, x in own.items()}), []).drop(columns="sd"))
+    table = pd.concat([x for x in tables if len(x)] or tables, ignore_index=True)
+    return table[sorted(table, key=lambda name: name not in _KEYS)]
 
 
-def write_table(table: pd.DataFrame, path: str | PathLike[str]) -> None:
-    """As ``.xlsx``, ``.parquet``, ``.tsv``, or with any other suffix, CSV. Text stays text."""
-    suffix, buffer = Path(path).suffix.lower(), io.BytesIO()
-    if suffix in (".parquet", ".pq"):
-        mixed = [x for x in table if table[x].dropna().map(type).nunique() > 1]
-        table.astype(dict.fromkeys(mixed, "string")).to_parquet(buffer, index=False)
-    elif suffix == ".xlsx":
-        zoned = table.select_dtypes("datetimetz").columns  # which a workbook cannot hold
-        with pd.ExcelWriter(buffer, engine="openpyxl") as writer:
-            table.astype(dict.fromkeys(zoned, "string")).to_excel(writer, index=False)
-            for row in writer.book.active.iter_rows():
-                for cell in row:
-                    cell.data_type = "s" if cell.data_type in ("f", "e") else cell.data_type
-    else:
-        buffer.write(as_csv(table, "\t" if suffix == ".tsv" else ",").encode())
-    write_atomically(path, buffer.getvalue())
+def imputed(
+    smoothed: xr.Dataset, data: TimeSeries, quantiles: Sequence[float] = QUANTILES
+) -> pd.DataFrame:
+    """A row for each cell of ``data``, from ``smooth`` at its own times.
+
+    A measured cell keeps its ``value``. Any other is ``imputed``, with the summaries of its draws
+    and their median as its ``value``; for a censored one, of those beyond its limit.
+    """
+    draws = measured(smoothed)
+    columns = [data.channels.index(name) for name in draws.channel.to_numpy().tolist()]
+    values = data.values[..., columns].numpy()
+    sides = (
+        np.zeros(values.shape) if data.censoring is None else data.censoring[..., columns].numpy()
+    )
+    table = tidy(draws, quantiles).drop(columns="site").rename(columns={"name": "channel"})
+    listed = data.listed.numpy()
+    values, sides = values[listed].ravel(), sides[listed].ravel()
+    drawn = draws.to_numpy()[:, listed].reshape(draws.sizes["draw"], -1).astype(float)
+    summaries, middle = list(table.columns[3:]), np.median(drawn, 0)
+    for i in np.flatnonzero(sides * ~np.isnan(values)):
+        beyond = drawn[sides[i] * (drawn[:, i] - values[i]) > 0, i]
+        beyond = beyond if len(beyond) else values[i : i + 1]
+        table.loc[i, summaries] = [beyond.mean(), beyond.std(), *np.quantile(beyond, quantiles)]
+        middle[i] = np.median(beyond)
+    is_imputed = np.isnan(values) | (sides != 0)
+    table.loc[~is_imputed, summaries] = np.nan
+    # Through text, so that 0.1 in float32 comes back as 0.1.
+    table.insert(3, "value", np.where(is_imputed, middle, values.astype(str).astype(float)))
+    table.insert(4, "imputed", is_imputed)
+    return table

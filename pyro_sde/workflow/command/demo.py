@@ -1,8 +1,10 @@
 """Learn a neuron's dynamics from its voltage alone, and forecast series not seen in training."""
 
 import time
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import torch
 from matplotlib.figure import Figure
@@ -10,9 +12,10 @@ from torch import Tensor
 
 import pyro_sde as sde
 from pyro_sde.inference import EnKO, RenyiELBO
-
-from .ownership import seeded
-from .plots import fan
+from pyro_sde.workflow import plots
+from pyro_sde.workflow.ownership import seeded
+from pyro_sde.workflow.plots import fan
+from pyro_sde.workflow.report import Block, write_page
 
 _TIMES = torch.arange(120, dtype=torch.float64) * 0.15
 _KNOWN = 80  # times before the forecast
@@ -38,21 +41,21 @@ def _simulate(series: int) -> tuple[sde.TimeSeries, Tensor]:
     return sde.TimeSeries(_TIMES, values, mask=kept, channels=["voltage"]), values
 
 
-def run(steps: int, seed: int) -> tuple[str, Figure]:
-    """A table of scores on held-out series, and a picture of their forecasts."""
+def run(out: Path, steps: int, seed: int) -> str:
+    """Write a report and a picture of the forecasts, and give the scores on held-out series."""
     with seeded(seed):
         (training, _), (held_out, complete) = _simulate(_TRAINING), _simulate(_HELD_OUT)
     past, future = held_out.until(_TIMES[_KNOWN - 1]), complete[:, _KNOWN:].numpy()
     last = past.values[torch.arange(len(past)), past.lengths - 1][:, None].numpy()
 
-    def error_of(guess: np.ndarray | float) -> str:
-        return f"{np.sqrt(np.mean((future - guess) ** 2)):14.3f}"
+    def error_of(guess: np.ndarray | float) -> dict[str, float]:
+        return {"forecast RMSE": float(np.sqrt(np.mean((future - guess) ** 2)))}
 
-    rows = [
-        f"{'':18}{'forecast RMSE':>14}{'90% band covers':>17}{'log evidence':>14}{'fit time':>10}",
-        f"{'hold last value':18}{error_of(last)}",
-        f"{'training mean':18}{error_of(float(training.scales.mean))}",
-    ]
+    rows = {
+        "hold last value": error_of(last),
+        "training mean": error_of(float(training.scales.mean)),
+    }
+    blocks = []
     figure = Figure(figsize=(11, 6.5), layout="constrained")
     panels = figure.subplots(_SHOWN, 2, sharex=True, sharey=True, squeeze=False)
     objectives = {"Rényi, α = 0": RenyiELBO(0, num_particles=8), "EnKO": EnKO(num_particles=8)}
@@ -65,12 +68,22 @@ def run(steps: int, seed: int) -> tuple[str, Figure]:
         seconds = time.perf_counter() - start
         forecast = fit.forecast(held_out, _TIMES[_KNOWN:]).x
         low, high = forecast.quantile([0.05, 0.95], "draw").to_numpy()
-        error = error_of(forecast.mean("draw").to_numpy())
-        covered = np.mean((low <= future) & (future <= high))
-        evidence = fit.log_evidence(held_out) / len(held_out)
-        rows.append(f"{name:18}{error}{covered:17.0%}{evidence:14.1f}{seconds:8.0f} s")
+        rows[name] = error_of(forecast.mean("draw").to_numpy()) | {
+            "90% band covers": float(np.mean((low <= future) & (future <= high))),
+            "log evidence": fit.log_evidence(held_out) / len(held_out),
+            "fit time, s": seconds,
+        }
 
-        filled = fit.smooth(past[:_SHOWN], _TIMES[:_KNOWN]).x
+        smoothed = fit.smooth(past[:_SHOWN], _TIMES[:_KNOWN])
+        filled = smoothed.x
+        blocks += [
+            Block(
+                f"{name}: dynamics",
+                "The learned drift of the hidden state, and the paths of those three series.",
+                plots.phase_portrait(fit, smoothed),
+            ),
+            Block(f"{name}: training", "The loss at each step.", plots.training_curve(fit)),
+        ]
         for i, axes in enumerate(column):
             fan(axes, filled[:, i, :, 0], "grey", "filled in")
             fan(axes, forecast[:, i, :, 0], color, "forecast, 50% and 90%")
@@ -81,5 +94,16 @@ def run(steps: int, seed: int) -> tuple[str, Figure]:
         column[0].legend(fontsize="small", ncols=4, loc="upper center", frameon=False)
     panels[0, 0].set_ylim(-3.5, 4.5)
     figure.supylabel("voltage of three held-out series", fontsize="medium")
-    note = f"\nMeans over {_HELD_OUT} held-out series. Noise alone gives an RMSE of 0.1."
-    return "\n".join([*rows, note]), figure
+    figure.savefig(out / "forecasts.png", dpi=130)
+    scores = pd.DataFrame(rows).T
+    note = f"Means over {_HELD_OUT} held-out series. Noise alone gives an RMSE of 0.1."
+    setting = (
+        f"A neural SDE learned from the voltages of {_TRAINING} simulated FitzHugh–Nagumo neurons, "
+        "with about 40% of the values missing, and forecasts others."
+    )
+    first = [
+        Block("Forecasts", setting, figure),
+        Block("Scores", note, scores.reset_index(names="")),
+    ]
+    write_page(out / "report.html", "pyro-sde demo", first + blocks)
+    return f"{scores.to_string(na_rep='', float_format='{:.3g}'.format)}\n\n{note}"

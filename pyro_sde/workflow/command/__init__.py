@@ -1,0 +1,1 @@
+"""The ``pyro-sde`` command, a thin layer over the public functions."""
