@@ -83,7 +83,12 @@ class Diffusion(Dynamics):
     """``z' = Φ(z) + G(z) √dt ε``, in which a guide proposes the noise ``ε``."""
 
     def __init__(
-        self, process: SDE, inputs: Mapping[str, object], probe: Probe, jump: Bound | None
+        self,
+        process: SDE,
+        inputs: Mapping[str, object],
+        probe: Probe,
+        jump: Bound | None,
+        usual_method: str,
     ) -> None:
         super().__init__(probe, jump)
         rows, size = probe.z.shape
@@ -120,9 +125,18 @@ class Diffusion(Dynamics):
         if process.method == "rk4" and self.noise_size:
             raise ValueError(
                 "method='rk4' is only for zero diffusion: with noise it is less accurate than "
-                "Euler–Maruyama. Use method='euler' and a smaller dt."
+                "Euler–Maruyama. Use method='midpoint', or a smaller dt."
             )
-        self.is_rk4 = not self.noise_size and process.method != "euler"
+        self.method = process.method or (usual_method if self.noise_size else "rk4")
+
+    @property
+    def order(self) -> int:
+        """The power of ``dt`` by which the solver's error falls."""
+        if self.method != "midpoint":
+            return 4 if self.method == "rk4" else 1
+        with torch.no_grad(), unvalidated():
+            scale = self.scale(self.probe.z, self.probe.step)
+        return 2 if self.positive is None and (scale == scale[0]).all() else 1
 
     def _probe_tensor(self, function: Bound) -> Any:
         result = self.probe(function)
@@ -145,17 +159,52 @@ class Diffusion(Dynamics):
 
     def flow(self, z: Tensor, step: Tensors, velocity: Tensor | None = None) -> Law:
         dt, slope = step["dt"], self.velocity(z, step) if velocity is None else velocity
-        move = torch.add if self.positive is None else self.positive.move
-        if self.is_rk4:
-            # Just short of the end, where a forcing such as `t < 1` may already have switched.
-            last = step["end.t"] - 4 * torch.finfo(z.dtype).eps * step["end.t"].abs()
-            middle, end = step | {"t": step["t"] + dt / 2}, step | {"t": last}
-            second = self.velocity(move(z, dt / 2 * slope), middle)
-            third = self.velocity(move(z, dt / 2 * second), middle)
-            slope = (slope + 2 * (second + third) + self.velocity(move(z, dt * third), end)) / 6
-        root_dt = step["root_dt"].unsqueeze(-1) if self.is_matrix else step["root_dt"]
-        law = Law(move(z, slope * dt), self.scale(z, step) * root_dt if self.noise_size else None)
+        factor = None
+        if self.method == "rk4":
+            slope = self._runge_kutta(z, step, slope)
+        elif self.method in ("midpoint", "tangent"):
+            slope, factor = self._midpoint(z, step, slope)
+        elif self.noise_size:
+            factor = self._factor(z, step)
+        law = Law(self._move(z, slope * dt), factor)
         return law if self.positive is None else self.positive.law(law)
+
+    def _move(self, z: Tensor, change: Tensor) -> Tensor:
+        return z + change if self.positive is None else self.positive.move(z, change)
+
+    def _factor(self, z: Tensor, step: Tensors) -> Tensor:
+        root_dt = step["root_dt"].unsqueeze(-1) if self.is_matrix else step["root_dt"]
+        return self.scale(z, step) * root_dt
+
+    def _runge_kutta(self, z: Tensor, step: Tensors, slope: Tensor) -> Tensor:
+        # Just short of the end, where a forcing such as `t < 1` may already have switched.
+        dt, last = step["dt"], step["end.t"] - 4 * torch.finfo(z.dtype).eps * step["end.t"].abs()
+        middle, end = step | {"t": step["t"] + dt / 2}, step | {"t": last}
+        second = self.velocity(self._move(z, dt / 2 * slope), middle)
+        third = self.velocity(self._move(z, dt / 2 * second), middle)
+        return (slope + 2 * (second + third) + self.velocity(self._move(z, dt * third), end)) / 6
+
+    def _midpoint(self, z: Tensor, step: Tensors, slope: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The drift's mean at half time, and the noise as the drift carries it on from there.
+
+        Both come from a pair of points for each noise, which together have the state's covariance.
+        For "tangent" they lie so close that they see only the drift's slope.
+        """
+        dt, size = step["dt"], self.noise_size
+        half, middle = self._move(z, dt / 2 * slope), step | {"t": step["t"] + dt / 2}
+        if not size:
+            return self.velocity(half, middle), None
+        factor, reach = Law(z, self._factor(half, middle)).matrix, (size / 2) ** 0.5
+        reach *= 0.05 if self.method == "tangent" else 1
+        ahead, behind = (
+            torch.stack([self.velocity(self._move(half, x), middle) for x in arms.unbind(-1)], -1)
+            for arms in (factor * reach, factor * -reach)
+        )
+        factor = factor + (ahead - behind) * (dt / (4 * reach)).unsqueeze(-1)
+        return (ahead + behind).mean(-1) / 2, factor[..., 0] if factor.shape[1:] == (
+            1,
+            1,
+        ) else factor
 
     def advance(
         self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
@@ -197,6 +246,10 @@ class Diffusion(Dynamics):
         super().check_can_guide(path)
         model, z = path.dynamics, path.dynamics.probe.z
         assert isinstance(model, Diffusion)
+        if model.method == "midpoint" and model.noise_size < path.state_size:
+            raise ValueError(
+                "A hand-written guide needs method='euler' where some directions have no noise."
+            )
         if not self.noise_size:
             return
         step = {key: x[-1:].expand(len(z), *x.shape[1:]) for key, x in self.probe.step.items()}

@@ -106,7 +106,9 @@ class Path:
         rounding = torch.finfo(self.dtype).eps * float(self.grid.times.abs().max())
         probe = Probe(self.initial_law, self.inputs, plate.lineage, sizes, rounding < 0.1 * self.dt)
         self.dynamics: Dynamics = (
-            Diffusion(process, inputs, probe, jumping)
+            Diffusion(
+                process, inputs, probe, jumping, data.scales.method if self.chose_dt else "euler"
+            )
             if isinstance(process, SDE)
             else Chain(process, inputs, probe, jumping)
         )

@@ -22,7 +22,8 @@ class SDE:
             number 0 makes an ordinary differential equation.
         initial: The first state: a distribution with event shape ``[state]``, or a known value.
             Either may have a leading ``series`` axis.
-        method: By default Euler–Maruyama, and RK4 where there is no noise.
+        method: By default Euler–Maruyama, and RK4 where there is no noise. ``"midpoint"`` is of
+            weak order 2 for a constant diffusion; ``fit`` takes it when it also chooses the step.
         positive: Whether the state stays above zero: one flag for all coordinates, or one each.
             Their steps are then log-normal, with the mean and variance of Euler's.
     """
@@ -30,13 +31,13 @@ class SDE:
     drift: Callable[..., Tensor]
     diffusion: Callable[..., Tensor | float] | Tensor | float | None = None
     initial: Distribution | Tensor | None = None
-    method: Literal["euler", "rk4"] | None = None
+    method: Literal["euler", "midpoint", "rk4"] | None = None
     positive: bool | Sequence[bool] = False
 
     def __post_init__(self) -> None:
         _check(self.drift, "drift", self.initial)
-        if self.method not in (None, "euler", "rk4"):
-            raise ValueError(f"method must be 'euler' or 'rk4', not {self.method!r}.")
+        if self.method not in (None, "euler", "midpoint", "rk4"):
+            raise ValueError(f"method must be 'euler', 'midpoint' or 'rk4', not {self.method!r}.")
 
     @classmethod
     def from_torchsde(cls, equation: Any, initial: Distribution | Tensor) -> "SDE":

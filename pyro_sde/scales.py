@@ -21,6 +21,7 @@ class Scales(NamedTuple):
     extras: dict[str, tuple[float, float]]  # the mean and spread of each covariate and event
     step: float  # the solver's, unless a model gives its own
     refinement: int = 1  # what every solver step is divided by
+    method: str = "euler"  # for an SDE with noise, unless a model gives its own step or method
 
     @classmethod
     def of(cls, times: Tensor, values: Tensor, extras: dict[str, Tensor]) -> Scales:

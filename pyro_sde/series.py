@@ -187,8 +187,7 @@ class TimeSeries:
         own = self[:]
         own._summarise(None)
         # The step of a Markov process must still divide the gaps of the other series.
-        kept = {"smallest_gap": self.scales.smallest_gap, "refinement": self.scales.refinement}
-        return own.replace(scales=own.scales._replace(**kept))  # type: ignore[arg-type]
+        return own.replace(scales=own.scales._replace(smallest_gap=self.scales.smallest_gap))
 
     def ahead(self, count: int, step: float | None = None) -> Tensor:
         """``[series, count]``: times after each series' last observation, ``step`` apart.

@@ -78,7 +78,10 @@ class Likelihood:
             size = self.particles if path.is_random else 1
             resampling = Resampling(path, size)
             found = run_particles(path, proposal, Noise.draw(path, size), resampling)
-            return resampling.log_evidence(found)[:, 0], size * path.grid.dt.numel()
+            # A diverged path's terms are vast and cancel, so their rounding can pass for a fit.
+            rounding = found.steps["normaliser"][..., 0].amax(0) * torch.finfo(path.dtype).eps
+            estimate = resampling.log_evidence(found)[:, 0].masked_fill(rounding > 0.01, -torch.inf)
+            return estimate, size * path.grid.dt.numel()
 
         shared, effects = parts(self.guide)
         with setting(shared, pinned=point), setting(effects, widening=1.25):

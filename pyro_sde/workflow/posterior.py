@@ -39,6 +39,8 @@ def pareto_k(log_weights: Tensor) -> float:
     # A fit to weights that hardly differ would describe only their rounding.
     if weights[-1] < 3 / len(weights):
         return -math.inf
+    if not excess[max(0, round(count / 4) - 1)] > 0:  # all but a few are nothing
+        return math.inf
     shape = float(fit_generalized_pareto(excess / excess[-1])[0])
     return math.inf if math.isnan(shape) else shape
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .diagnostics import Diagnosis
     from .results import Fit
 
-_SHOWN, _DRAWS, _TIMES, _MAX_ROWS = 6, 100, 150, 60
+_SHOWN, _DRAWS, _TIMES, _MAX_ROWS = 6, 300, 80, 60
 
 
 class Block(NamedTuple):

@@ -75,6 +75,7 @@ class Stages:
     def train_and_refine(self, paths: list[Path], will_correct: bool) -> None:
         fit, pace, refine, self.refinable = self.fit, self.pace, self.refine, paths
         refine(max(map(stepsize.stiffness, paths)) / 0.5)
+        order = min(getattr(path.dynamics, "order", 1) for path in paths)
         self.approach(paths)
         for attempt in itertools.count():
             try:
@@ -84,8 +85,6 @@ class Stages:
                 if attempt >= 2 or refine(8) == 1:
                     raise
                 continue
-            # RK4's error falls sixteen-fold with each halving.
-            order = 4 if all(getattr(path.dynamics, "is_rk4", False) for path in paths) else 1
             factor = refine((error / stepsize.TOLERANCE) ** (1 / order), most=16)
             is_correctable = will_correct and error < 3 and not self.own and parts(fit.guide)[0]
             if factor == 1 or is_correctable:

@@ -70,6 +70,10 @@ def step_error(
     leaves = [point if x is shared and point is not None else x.loc for x in gaussians] + list(
         parameters
     )
+    if data.scales.method == "midpoint":
+        # That step allows for the drift's curvature across the noise. The most likely path has no
+        # such spread, and would take the allowance for an error.
+        data = data.replace(scales=data.scales._replace(method="tangent"))
     halved, seed = refined(data, 2), int(torch.randint(2**31, ()))
 
     def measure(data: TimeSeries) -> list[Tensor]:

@@ -13,6 +13,7 @@ from pyro_sde.inference import (
     LinearizedGuide,
     Objective,
     RenyiELBO,
+    TorchsdeELBO,
 )
 from pyro_sde.inference.guide import prototype
 from pyro_sde.inference.joint import Program
@@ -39,6 +40,12 @@ class _Watched(UserDict):
     def __getitem__(self, name: str) -> object:
         self.read.add(name)
         return super().__getitem__(name)
+
+
+def _suits_midpoint(paths: list[Path], guide: Program, objective: Objective | None) -> bool:
+    """Its cost grows with the number of noises, and torchsde has solvers of its own."""
+    is_ours = isinstance(guide, Guide) and not isinstance(objective, TorchsdeELBO)
+    return is_ours and all(path.dynamics.noise_size <= 4 for path in paths)
 
 
 def fit(
@@ -108,6 +115,12 @@ def fit(
             )
             guide = LinearizedGuide if suits else GRUGuide
         chosen: Program = guide(model) if isinstance(guide, type) else guide
+        solved = [path for path in paths if not path.is_discrete]
+        chooses_step = is_small and bool(solved) and all(path.chose_dt for path in solved)
+        if chooses_step and _suits_midpoint(solved, chosen, objective):
+            data, paths = data.replace(scales=data.scales._replace(method="midpoint")), []
+            prototype(model, paths.append, data)
+            solved = [path for path in paths if not path.is_discrete]
         is_exact = isinstance(chosen, LinearizedGuide)
         objective = objective or (FIVO() if is_exact else RenyiELBO())
         pace = Pace(
@@ -131,8 +144,7 @@ def fit(
         observed = {name for path in paths for e in path.emissions for name in e.channels}
         if unseen := [name for name in data.channels if name not in observed]:
             stages.say(f"The model does not observe the channels {unseen}.")
-        solved = [path for path in paths if not path.is_discrete]
-        if is_small and solved and all(path.chose_dt for path in solved):
+        if chooses_step:
             stages.train_and_refine(solved, will_correct=method != "svi")
         else:
             stages.approach(paths if is_small else [])
