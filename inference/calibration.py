@@ -81,7 +81,8 @@ def calibrate(path: Path) -> Calibration:
     states = centre + spread * standard
     if (exact := exact_states(path)) is not None:
         known = path.dynamics.transform.inv(exact[series, times])
-        known = torch.where(known.isnan(), known.nanmean(0), known)
         states = torch.where(known.isnan(), states, known)
-        variance = torch.where(known[0].isnan(), variance, 1e-4 * (states.var(0, False) + variance))
+        variance = torch.where(
+            known.isnan().any(0), variance, states.var(0, False) + 1e-6 * variance
+        )
     return Calibration(series, times, inputs, states, variance)

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.distributions import MultivariateStudentT
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
@@ -99,7 +100,7 @@ class GaussianSites(nn.Module):
 
     Attributes:
         pinned: A point to give in place of a draw, with log-density 0.
-        widening: What the spread is multiplied by, for importance sampling.
+        degrees: If set, draws have the heavier tails of a Student t, for importance sampling.
         latest: The last point given.
     """
 
@@ -109,7 +110,8 @@ class GaussianSites(nn.Module):
         self.sites: Any = nn.ModuleList(coordinates)
         self.sizes, self.given = [site.centre.numel() for site in coordinates], given
         self.pinned: Tensor | None = None
-        self.widening, self.latest = 1.0, torch.empty(0)
+        self.degrees: int | None = None
+        self.latest = torch.empty(0)
         self.reset(population)
 
     def reset(self, population: int | None) -> None:
@@ -122,7 +124,7 @@ class GaussianSites(nn.Module):
     def moments(self, index: Any = ..., noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The mean given the global coordinates' standard ``noise``, and a covariance factor."""
         size, mixing = sum(self.sizes), self.correlation[index]
-        mean, scale = self.loc[index], self.log_scale[index].exp() * self.widening
+        mean, scale = self.loc[index], self.log_scale[index].exp()
         if noise is not None:
             mean = mean + _COUPLING * matvec(mixing[..., size:], noise)
         return mean, scale[..., None] * (mixing[..., :size].tril(-1) + torch.eye(size).to(scale))
@@ -146,10 +148,12 @@ class GaussianSites(nn.Module):
                     )
                 index = stack.enter_context(plate)
             mean, root = self.moments(index, given and given[0])
+            identity = torch.eye(mean.shape[-1], dtype=mean.dtype)
+            tails = self.degrees and MultivariateStudentT(self.degrees, 0 * identity[0], identity)
             if self.pinned is not None:
                 point, noise = self.pinned, solve_lower(root, self.pinned - mean)
             else:
-                noise = torch.randn_like(mean)
+                noise = torch.randn_like(mean) if not tails else tails.rsample(mean.shape[:-1])
                 point = mean + matvec(root, noise)
             seen = noise
             if detaches_density and point.requires_grad:
@@ -158,7 +162,10 @@ class GaussianSites(nn.Module):
                     coupling = _COUPLING * self.correlation[index][..., sum(self.sizes) :].detach()
                     mean = mean + matvec(coupling, given[1] - given[1].detach())
                 seen = solve_lower(root, point - mean)
-            density = -0.5 * seen**2 - LOG_ROOT_TWO_PI - root.diagonal(0, -2, -1).log()
+            density = -0.5 * seen**2 - LOG_ROOT_TWO_PI
+            if tails:
+                density = tails.log_prob(seen).unsqueeze(-1) / len(identity)
+            density = density - root.diagonal(0, -2, -1).log()
             density = density if self.pinned is None else torch.zeros_like(density)
             for site, *parts in zip(
                 self.sites, point.split(self.sizes, -1), density.split(self.sizes, -1), strict=True

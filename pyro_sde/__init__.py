@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .primitives import observe, path
     from .processes import SDE, Markov
     from .series import TimeSeries
-    from .tables import read_csv, read_table
+    from .tables import Layout, read_csv, read_table
     from .workflow import plots
     from .workflow.backtest import compare
     from .workflow.export import write_table
@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "SDE",
     "Fit",
+    "Layout",
     "Markov",
     "PerTime",
     "TimeSeries",
@@ -46,6 +47,7 @@ __all__ = [
 _HOMES = {
     "SDE": "processes",
     "Fit": "workflow.results",
+    "Layout": "tables",
     "Markov": "processes",
     "PerTime": "extras",
     "TimeSeries": "series",

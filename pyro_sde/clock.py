@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -97,7 +98,9 @@ class Clock:
         import pandas as pd
 
         dates = pd.DatetimeIndex(self.moments(pattern))
-        if len(dates) < 3 or (period := pd.infer_freq(dates)) is None:
+        with warnings.catch_warnings(action="ignore"):  # that it will give an offset, not a name
+            period = pd.infer_freq(dates) if len(dates) > 2 else None
+        if period is None:
             return None
         offset: Any = pd.tseries.frequencies.to_offset(period)
         rows = [

@@ -1,7 +1,6 @@
-"""``TimeSeries`` and the table readers."""
+"""``TimeSeries``."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -23,11 +22,6 @@ def assert_same(first, second):
 
 def clean():
     return sde.TimeSeries([[0, 0.5], [1]], [[[1.5, 2], [NAN, 3]], [[-0.25, 1000]]])
-
-
-def read(tmp_path, text, encoding="utf-8", **options):
-    (tmp_path / "table.csv").write_bytes(text.encode(encoding))
-    return sde.read_csv(tmp_path / "table.csv", time="t", series="id", **options)
 
 
 def test_ragged_series_are_padded():
@@ -84,82 +78,9 @@ def test_minibatches_cover_each_series_once(series, size):
         (np.zeros((3, 2)), np.ones((2, 2, 1)), "one row of times for each"),
         ([[0], [0]], [np.ones((1, 2)), np.ones((1, 3))], "same channels"),
         ([0, 1], ["a", "b"], "values must be.*numbers"),
-        (np.array(["2020-01-01"], "datetime64[D]"), [1], "times.*dates"),
+        (["01/02/2020"], [1], "numbers, or dates such as"),
     ],
 )
 def test_bad_arrays(times, values, message):
     with pytest.raises(ValueError, match=message):
         sde.TimeSeries(times, values)
-
-
-def test_from_frame_takes_rows_in_any_order():
-    frame = pd.DataFrame(
-        {
-            "who": ["a", "b", "a"],
-            "t": [0.5, 1, 0],
-            "level": [None, -0.25, 1.5],
-            "flow": [3, 1000, 2],
-        }
-    )
-    data = sde.TimeSeries.from_frame(frame, time="t", series="who")
-    assert_same(data, clean())
-    assert (data.ids, data.channels) == (("a", "b"), ("level", "flow"))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        CLEAN,
-        "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace(",", "\t"),
-        CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", " , "),
-        CLEAN.replace("id,t", " ID ,T"),
-        CLEAN.replace(",,", ",n/a,"),
-        CLEAN.replace("\n", ",\n"),
-        "Wells, 2020\n\n" + CLEAN.replace("\nb", "\n\n,,,\nb") + "\n",
-    ],
-)
-def test_files_as_people_save_them(tmp_path, text):
-    assert_same(read(tmp_path, text), clean())
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (CLEAN.replace("1.5", "<0.1"), "'level', line 2: '<0.1' is not a plain number"),
-        (CLEAN.replace("1000", '"1,000"'), "'flow', line 4"),
-        ("id;t;x\na;1;1.234\n", "decimals or thousands"),
-        (CLEAN.replace("b,1", "b,"), "'t', line 4.*not a finite time"),
-        (CLEAN.replace("b,1", ",1"), "line 4.*names no series"),
-        (CLEAN.replace("b,1", "b,01/02/2024"), "dates as numbers"),
-        (CLEAN + "Total,1.5,1.25,1005\n", "line 5.*summary"),
-        (CLEAN + "b,2,3\n", "line 5: 3 cells"),
-        (CLEAN.replace("id,t,", "id,when,"), "no header row"),
-        (CLEAN.replace("flow", "level"), "different labels"),
-        (CLEAN.replace("flow", ""), "no name"),
-        ("id,t,x\n", "at least one row"),
-    ],
-)
-def test_ambiguous_or_broken_files(tmp_path, text, message):
-    with pytest.raises(ValueError, match=message):
-        read(tmp_path, text)
-
-
-def test_other_encodings_must_be_named(tmp_path):
-    text = CLEAN.replace("flow", "débit")
-    with pytest.raises(ValueError, match="encoding="):
-        read(tmp_path, text, "latin-1")
-    data = sde.read_csv(tmp_path / "table.csv", "t", "id", encoding="latin-1")
-    assert data.channels == ("level", "débit")
-
-
-def test_labels_that_look_like_numbers_or_gaps_stay_apart(tmp_path):
-    assert read(tmp_path, "id,t,x\n01,0,1\n1,0,2\nNA,0,3\n").ids == ("01", "1", "NA")
-    assert read(tmp_path, "id,t,x\n2,0,1\n10,0,2\n").ids == (2, 10)
-
-
-def test_real_table(shared_data):
-    data = sde.read_csv(shared_data / "tables" / "pbcseq.csv", "day", "id", ["bili", "chol"])
-    assert (len(data), int(data.lengths.sum())) == (312, 1945)
-    assert data.mask.sum((0, 1)).tolist() == [1945, 1945 - 821]

@@ -92,7 +92,7 @@ def test_a_skewed_posterior(options):
 
 
 def test_mcmc_takes_over_when_importance_sampling_fails(monkeypatch):
-    monkeypatch.setattr("pyro_sde.workflow.posterior._MAX_ROUNDS", 1)
+    monkeypatch.setattr("pyro_sde.workflow.posterior._MAX_DRAWS", 1)
     monkeypatch.setattr("pyro_sde.workflow.posterior._ROUND", 32)
     monkeypatch.setattr("pyro_sde.workflow.posterior._MAX_BLOCKS", 1)
     fit = sde.fit(skewed, sde.TimeSeries([1, 2], [0.4, 1.2]), seed=0, progress=False)

@@ -1,7 +1,10 @@
 """The manual's code runs, and its compatibility table is true."""
 
 import itertools
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pyro
@@ -19,8 +22,23 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code(page):
+def test_code(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+
+
+def test_commands(tmp_path):
+    script = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "command.md").read_text(), re.DOTALL)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(
+        ["sh", "-ec", *script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
+    )
+    assert {"forecast.xlsx", "wells.html"} < {x.name for x in tmp_path.iterdir()}
+
+
+def test_the_api_reference_is_current():
+    command = [sys.executable, ROOT / "docs" / "write_api.py"]
+    assert subprocess.check_output(command, text=True) == (ROOT / "docs" / "api.md").read_text()
 
 
 def table():

@@ -14,12 +14,10 @@ from oracles import LATTICE, TIMES, VALUES, Linear, assert_mean, gappy
 from scipy import optimize, stats
 from test_exactness import everything_model, three_series
 from test_invariance import quick_fit, waves
-from typer.testing import CliRunner
 
 import pyro_sde as sde
 from pyro_sde.inference import EnKO, GRUGuide, LinearizedGuide, PriorGuide
 from pyro_sde.models import LatentSDE
-from pyro_sde.workflow.cli import app
 
 
 def assert_gaussian(draws, mean, covariance):
@@ -229,18 +227,10 @@ def test_latent_sde_stays_bounded_whatever_its_weights(options):
     assert float(abs(z).max()) < 30
 
 
-def test_demo_command(tmp_path):
-    result = CliRunner().invoke(app, ["demo", "--out", str(tmp_path)])
-    assert result.exit_code == 0, result.output
-    errors = {line[:18].strip(): float(line[18:32]) for line in result.stdout.splitlines()[1:5]}
-    assert max(errors["Rényi, α = 0"], errors["EnKO"]) < errors["training mean"] / 4
-    assert (tmp_path / "forecasts.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_heavy_libraries_are_imported_only_when_needed():
     code = (
-        "import sys, pyro_sde.workflow.cli; assert 'torch' not in sys.modules;"
-        "import pyro_sde; pyro_sde.fit, pyro_sde.read_csv, pyro_sde.models;"
+        "import sys, pyro_sde.workflow.command.cli; assert 'torch' not in sys.modules;"
+        "import pyro_sde; pyro_sde.fit, pyro_sde.TimeSeries, pyro_sde.models;"
         "assert not {'arviz', 'pandas', 'matplotlib'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

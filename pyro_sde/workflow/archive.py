@@ -25,7 +25,9 @@ def _encode(value: Any, tensors: dict[str, Tensor]) -> Any:
     """As JSON. Every object in it has one key, which says what it stands for."""
     value = value.item() if isinstance(value, np.number | np.bool_) else value
     if isinstance(value, Tensor):
-        tensors[name := str(len(tensors))] = value.detach().clone().contiguous()
+        tensors[name := str(len(tensors))] = value.detach().clone(
+            memory_format=torch.contiguous_format
+        )
         return {"tensor": name}
     if isinstance(value, dict):
         return {"dict": {key: _encode(x, tensors) for key, x in value.items()}}
@@ -61,7 +63,7 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
 def _digest(text: str, tensors: dict[str, Tensor]) -> str:
     found = hashlib.sha256(text.encode())
     for name in sorted(tensors):
-        found.update(tensors[name].reshape(-1).view(torch.uint8).numpy().tobytes())
+        found.update(tensors[name].numpy().tobytes())
     return found.hexdigest()
 
 

@@ -112,7 +112,7 @@ def check_parameters(found: Posterior | None) -> dict[str, Check]:
         return checks | {
             "R-hat": Check(found.r_hat, found.r_hat < 1.05, "agreement of chains", advice)
         }
-    shape = pareto_k(found.log_weights)
+    shape = found.pareto_k
     return checks | {"parameter Pareto k": Check(shape, shape < 0.7, "tail of the weights", advice)}
 
 

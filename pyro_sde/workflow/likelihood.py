@@ -84,7 +84,7 @@ class Likelihood:
             return estimate, size * path.grid.dt.numel()
 
         shared, effects = parts(self.guide)
-        with setting(shared, pinned=point), setting(effects, widening=1.25):
+        with setting(shared, pinned=point), setting(effects, degrees=4):
             joint = run_joint(self.model, self.guide, run, self.repeated)
         log_prior, log_weights = site_weights(joint, len(self.repeated))
         log_weights = log_weights + sum(found for _, (found, _) in joint.paths)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from .diagnostics import Diagnosis
     from .results import Fit
 
+__all__ = ["fan_chart", "phase_portrait", "training_curve", "weights"]
+
 _MAX_SERIES, _MAX_CHANNELS = 6, 4
 STYLE = {
     "text.parse_math": False,  # a name with dollar signs is still a name

@@ -29,20 +29,31 @@ def effective_number(log_weights: Tensor) -> float:
     return float((1 / log_weights.flatten().softmax(0).square().sum()).nan_to_num(0))
 
 
-def pareto_k(log_weights: Tensor) -> float:
-    """The shape of the weights' tail (Vehtari et al. 2024); −∞ where they have none."""
-    weights = log_weights.flatten().double().softmax(0).sort().values
-    count = int(min(len(weights) / 5, 3 * len(weights) ** 0.5))
+def pareto_smooth(log_weights: Tensor) -> tuple[Tensor, float]:
+    """Log-weights with a fitted tail in place of their own, and its shape (Vehtari et al. 2024).
+
+    The shape is −∞ where they have no tail, and ∞ where none can be fitted.
+    """
+    ordered, order = log_weights.flatten().double().sort()
+    weights, count = (ordered - ordered[-1]).exp(), int(min(len(order) / 5, 3 * len(order) ** 0.5))
     excess = weights[-count:] - weights[-count - 1]
-    if not weights.isfinite().all():
-        return math.inf
     # A fit to weights that hardly differ would describe only their rounding.
-    if weights[-1] < 3 / len(weights):
-        return -math.inf
-    if not excess[max(0, round(count / 4) - 1)] > 0:  # all but a few are nothing
-        return math.inf
-    shape = float(fit_generalized_pareto(excess / excess[-1])[0])
-    return math.inf if math.isnan(shape) else shape
+    if weights.mean() > 1 / 3:
+        return log_weights, -math.inf
+    if not excess[max(0, round(count / 4) - 1)] > 0:  # all but a few are nothing, or NaN
+        return log_weights, math.inf
+    shape, scale = fit_generalized_pareto(excess)
+    if not math.isfinite(shape):
+        return log_weights, math.inf
+    beyond = 1 - (torch.arange(count, dtype=weights.dtype) + 0.5) / count
+    tail = weights[-count - 1] + scale / shape * (-shape * beyond.log()).expm1()
+    smooth = log_weights.flatten().clone()
+    smooth[order[-count:]] = (tail.clamp(max=1).log() + ordered[-1]).to(smooth)
+    return smooth.view_as(log_weights), shape
+
+
+def pareto_k(log_weights: Tensor) -> float:
+    return pareto_smooth(log_weights)[1]
 
 
 @dataclass(frozen=True)
@@ -51,8 +62,9 @@ class Posterior:
 
     Attributes:
         points: ``[chain, draw, coordinate]``.
-        log_weights: ``[chain, draw]``; for importance sampling, their mean estimates the evidence.
-        stats: ``[chain, draw]`` each.
+        log_weights: ``[chain, draw]``, smoothed.
+        stats: ``[chain, draw]`` each. Importance sampling's ``log_weight`` is unsmoothed, so that
+            its mean estimates the evidence.
     """
 
     points: Tensor
@@ -74,8 +86,12 @@ class Posterior:
         return float(split_gelman_rubin(self.points.double()).max().nan_to_num(torch.inf))
 
     @property
+    def pareto_k(self) -> float:
+        return pareto_k(self.stats["log_weight"])
+
+    @property
     def is_reliable(self) -> bool:
-        settled = self.r_hat < 1.05 if self.is_mcmc else pareto_k(self.log_weights) < 0.7
+        settled = self.r_hat < 1.05 if self.is_mcmc else self.pareto_k < 0.7
         return settled and self.effective_draws >= _LEAST
 
     def choose(self, count: int) -> Tensor:
@@ -173,12 +189,14 @@ def importance_sample(
             lp = torch.tensor(log_joint, dtype=torch.float64)
             log_weights = lp - torch.stack(mixture).logsumexp(0)
             found = Posterior(
-                points[None], log_weights[None], {"lp": lp[None], "log_weight": log_weights[None]}
+                points[None],
+                pareto_smooth(log_weights)[0][None],
+                {"lp": lp[None], "log_weight": log_weights[None]},
             )
             values = torch.cat(
                 [x.reshape(len(points), -1) for x in shared.values(points).values()], 1
             )
-            wanted = _WANTED if _spread_error(values, log_weights) < 0.07 else 3 * _WANTED
+            wanted = _WANTED if _spread_error(values, found.log_weights[0]) < 0.07 else 3 * _WANTED
             is_precise = found.effective_draws >= wanted
             is_hopeless = len(points) >= 4 * _ROUND and found.effective_draws < 0.04 * len(points)
             if (is_precise and found.is_reliable) or is_hopeless or not lp.isfinite().any():

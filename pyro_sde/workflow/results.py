@@ -205,7 +205,7 @@ class Fit:
                     found, _ = importance_sample(
                         likelihood, first_shapes(self.model, self.guide, data), False
                     )
-                return float(renyi_mean(found.log_weights[0], 0))
+                return float(renyi_mean(found.stats["log_weight"][0], 0))
             estimates = [likelihood(None) for _ in range(draws)]
         if len({float(x.log_prior) for x in estimates}) > 1:
             return float(renyi_mean(torch.tensor([x.log_joint for x in estimates]), 0))
