@@ -11,8 +11,9 @@ import pyro_sde as sde
 METHODS = {
     "TimeSeries": "from_frame from_xarray unobserved with_events ahead until blank minibatch "
     "minibatches plate",
+    "Skeleton": "positions",
     "SDE": "from_torchsde",
-    "Fit": "smooth forecast filter simulate posterior log_evidence backtest drift diffusion "
+    "Fit": "smooth forecast filter simulate posterior log_evidence backtest k_step drift diffusion "
     "diagnose to_arviz report save scope",
 }
 
@@ -33,7 +34,13 @@ def entry(name: str, target: Any, level: str) -> Iterator[str]:
 
 def lines() -> Iterator[str]:
     yield "# API reference\n\nWritten from the docstrings by `make api`.\n"
-    modules = {"": sde, ".models": sde.models, ".inference": sde.inference, ".plots": sde.plots}
+    modules = {
+        "": sde,
+        ".models": sde.models,
+        ".inference": sde.inference,
+        ".plots": sde.plots,
+        ".thesis": sde.thesis,
+    }
     for suffix, module in modules.items():
         yield f"## `pyro_sde{suffix}`\n"
         for name in module.__all__:

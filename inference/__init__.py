@@ -1,5 +1,6 @@
 """Guides, and the objectives that train them. Any guide goes with any objective."""
 
+from .drift_guide import DriftGuide
 from .encoder import BackwardGRU
 from .enko import EnKO
 from .fivo import FIVO
@@ -15,6 +16,7 @@ __all__ = [
     "FIVO",
     "PSVO",
     "BackwardGRU",
+    "DriftGuide",
     "EnKO",
     "GRUGuide",
     "Guide",

@@ -37,6 +37,7 @@ def _prior_spread(path: Path) -> tuple[Tensor, Tensor]:
     grid = grid_beyond(path.starts, path.starts + 20 * path.dt, path.dt)
     with eager():  # too short to be worth compiling
         states = path.solve(first, path.draw_noise(particles, grid), grid=grid)["state"]
+    states = states[..., : path.state_size]
     return robust_location_scale(path.dynamics.transform.inv(states.flatten(0, 2)))
 
 

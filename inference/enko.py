@@ -90,7 +90,11 @@ def _learned_scale(path: Path) -> Tensor:
 class _EnsembleUpdate(Interaction):
     def __init__(self, options: EnKO, path: Path) -> None:
         super().__init__()
-        self.options, self.transform = options, path.dynamics.transform
+        self.options, self.dynamics, self.transform = (
+            options,
+            path.dynamics,
+            path.dynamics.transform,
+        )
         self.ensemble = self.size = options.num_particles
         grid, rows = path.grid, (len(path.data), self.size)
         channels = sum(len(emission.channels) for emission in path.emissions)
@@ -111,7 +115,8 @@ class _EnsembleUpdate(Interaction):
         return carry["pending"] * step["share"] if "pending" in carry else None
 
     def update(self, carry: Tensors, step: Tensors, weighed: Weighed) -> tuple[Tensors, Tensors]:
-        z, options = self.transform.inv(weighed.draw.state), self.options
+        state, options = weighed.draw.state, self.options
+        z = self.transform.inv(self.dynamics.unpack(state, step)[0])
         parts = zip(*map(self._whiten, weighed.observations), strict=True)
         predicted, error, spread = (torch.cat(part, -1) for part in parts)
         u = z + displacement(z, predicted, error - spread * step["perturbation"], step["identity"])
@@ -119,9 +124,9 @@ class _EnsembleUpdate(Interaction):
             u = inflate(z, u, self.size, options.inflation, options.inflation_factor)
         move = self.scale * (u - z)
         if "pending" not in carry:
-            return {"z": self.transform(z + move)}, {}
+            return {"z": torch.cat([self.transform(z + move), state[:, z.shape[1] :]], -1)}, {}
         pending = torch.where(step["observed"], move, carry["pending"] * (1 - step["share"]))
-        return {"z": weighed.draw.state, "pending": pending}, {}
+        return {"z": state, "pending": pending}, {}
 
     def _whiten(self, observation: Observation) -> tuple[Tensor, Tensor, Tensor]:
         """The emission's mean, error and spread, over its typical spread; 0 where missing."""

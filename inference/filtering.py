@@ -22,6 +22,12 @@ class Filtered(NamedTuple):
     weights: Tensor  # [step, series, particle], normalised
     log_evidence: Tensor  # [step, series], of the data so far
 
+    def choose(self, count: int) -> Tensor:
+        """``[step, series, count, state]``: particles drawn by weight, anew at each step."""
+        running = self.weights.nan_to_num().cumsum(-1)
+        chosen = torch.searchsorted(running, torch.rand(*running.shape[:2], count).to(running))
+        return self.states.take_along_dim(chosen.clamp(max=running.shape[-1] - 1)[..., None], 2)
+
 
 def causal_filter(path: Path, particles: int) -> Filtered:
     """Start as a bootstrap filter; then look ahead to the next observation, and no further.
@@ -29,7 +35,7 @@ def causal_filter(path: Path, particles: int) -> Filtered:
     The model is linearised around the previous pass's filtered means.
     """
     proposal = uninformed(path)
-    for remaining in reversed(range(_REFINEMENTS + 1)):
+    for remaining in reversed(range(1 if path.has_memory else _REFINEMENTS + 1)):
         resampling = Resampling(path, particles, keeps_weights=True)
         found = run_particles(path, proposal, Noise.draw(path, particles), resampling, True)
         states, weights = found.steps["state"], found.steps["log_weight"].softmax(-1)

@@ -122,6 +122,11 @@ def linearize(path: Path) -> tuple[Linearization, InformationProposal]:
     Training starts from the path it found last on the same data. Nothing else moves that start, so
     a likelihood estimate does not depend on the ones before it, as MCMC requires.
     """
+    if path.has_memory:
+        raise ValueError(
+            "LinearizedGuide and PSVO need a state that holds all of the past, but "
+            f"{path.name!r} has a memory. Use GRUGuide, with another objective."
+        )
     key = ("smoothed", path.name, path.dtype, path.state_size, path.dynamics.noise_size)
     known = path.grid.cache.get(key)
     # Offsets far below the posterior's own spread at each observation do not matter.

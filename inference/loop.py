@@ -131,7 +131,10 @@ def run_particles(
 
     with unvalidated():
         last, steps = scan(
-            step, {"z": start.state} | interaction.carry, inputs, interaction.ensemble
+            step,
+            {"z": path.dynamics.begin(start.state, inputs)} | interaction.carry,
+            inputs,
+            interaction.ensemble,
         )
     path.check_reachable(steps.get("unreachable"))
     return Particles(start, steps, last)

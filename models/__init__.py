@@ -14,8 +14,10 @@ from .lotka_volterra import LotkaVolterra
 from .neural_correction import NeuralCorrection
 from .one_compartment import OneCompartment
 from .ornstein_uhlenbeck import OrnsteinUhlenbeck
+from .sequential_vaes import SRNN, SVO, VRNN
 from .sir import SIR
 from .stochastic_volatility import StochasticVolatility
+from .thesis import ThesisSDE
 
 # As the command and saved fits name them.
 BUILT_IN: dict[str, Any] = {
@@ -29,12 +31,16 @@ BUILT_IN: dict[str, Any] = {
     "fitzhugh-nagumo": FitzHughNagumo,
     "lorenz": Lorenz,
     "latent-sde": LatentSDE,
+    "thesis-sde": ThesisSDE,
 }
 
 __all__ = [
     "BUILT_IN",
     "CKLS",
     "SIR",
+    "SRNN",
+    "SVO",
+    "VRNN",
     "FitzHughNagumo",
     "LatentSDE",
     "LocalLevel",
@@ -44,4 +50,5 @@ __all__ = [
     "OneCompartment",
     "OrnsteinUhlenbeck",
     "StochasticVolatility",
+    "ThesisSDE",
 ]

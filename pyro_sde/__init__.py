@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from .primitives import observe, path
     from .processes import SDE, Markov
     from .series import TimeSeries
-    from .tables import Layout, read_csv, read_table
-    from .workflow import plots
+    from .tables import Layout, Skeleton, read_csv, read_mocap, read_table
+    from .workflow import plots, thesis
     from .workflow.backtest import compare
     from .workflow.export import write_table
     from .workflow.results import Fit
@@ -27,6 +27,7 @@ __all__ = [
     "Layout",
     "Markov",
     "PerTime",
+    "Skeleton",
     "TimeSeries",
     "compare",
     "eager",
@@ -38,8 +39,10 @@ __all__ = [
     "path",
     "plots",
     "read_csv",
+    "read_mocap",
     "read_table",
     "register",
+    "thesis",
     "tidy",
     "write_table",
 ]
@@ -50,6 +53,7 @@ _HOMES = {
     "Layout": "tables",
     "Markov": "processes",
     "PerTime": "extras",
+    "Skeleton": "tables",
     "TimeSeries": "series",
     "compare": "workflow.backtest",
     "eager": "engine",
@@ -58,6 +62,7 @@ _HOMES = {
     "observe": "primitives",
     "path": "primitives",
     "read_csv": "tables",
+    "read_mocap": "tables",
     "read_table": "tables",
     "register": "parameters",
     "tidy": "workflow.tidy",
@@ -69,7 +74,7 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the command's help does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = _HOMES.get(name, "workflow.plots" if name == "plots" else name)
+    home = _HOMES.get(name, f"workflow.{name}" if name in ("plots", "thesis") else name)
     module = importlib.import_module(f".{home}", __name__)
     globals()[name] = getattr(module, name) if name in _HOMES else module
     return globals()[name]

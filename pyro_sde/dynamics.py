@@ -12,7 +12,7 @@ from torch.distributions.transforms import identity_transform
 
 from .engine import Tensors
 from .exact import pinned
-from .inputs import Bound
+from .inputs import PREFIX, Bound
 from .laws import Law, log_normal_ratio, unvalidated
 from .positive import Positive
 from .probe import Probe
@@ -43,6 +43,18 @@ class Dynamics(ABC):
                 raise probe.refuse_shape(jump, shape, "the state after the event, [batch, state]")
             probe.check_rowwise(jump, lambda moved, z: moved, found)
 
+    def begin(self, z: Tensor, inputs: Tensors) -> Tensor:
+        """The particles for first states ``[series, particle, state]``; see ``Recurrent``."""
+        return z
+
+    def unpack(self, state: Tensor, step: Tensors) -> tuple[Tensor, Tensors]:
+        """From particles, what the model's functions take."""
+        return state, step
+
+    def drawn(self, state: Tensor) -> Tensor | None:
+        """The emission's draws, if particles hold them."""
+        return None
+
     def jumped(self, z: Tensor, step: Tensors) -> Tensor:
         """The state after any events at the step's start."""
         return z if self.jump is None else torch.where(step["jumps"], self.jump(z, step), z)
@@ -63,7 +75,7 @@ class Dynamics(ABC):
 
     def check_can_guide(self, path: "Path") -> None:
         model = path.dynamics
-        if type(self) is not type(model) or self.probe.z.shape[1] != path.state_size:
+        if not isinstance(model, type(self)) or self.probe.z.shape[1] != path.state_size:
             raise ValueError(
                 f"The guide's process for {path.name!r} must be of the model's kind "
                 f"({type(path.process).__name__}), with a state of size {path.state_size}."
@@ -287,16 +299,24 @@ class Chain(Dynamics):
     def flow(self, z: Tensor, step: Tensors) -> Law:
         return Law.of(self.transition(z, step), z.shape)
 
+    def recall(self, z: Tensor, step: Tensors) -> Tensors:
+        """``step``, with the memory that the transition from ``z`` reads."""
+        return step
+
     def advance(
         self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
     ) -> Draw:
         z = self.jumped(z, step)
-        prior = base = self.flow(z, step)
-        origin = z if nudge is None else self.transform(self.transform.inv(z) + nudge)
+        prior = base = self.flow(z, recalled := self.recall(z, step))
+        origin = z
+        if nudge is not None:
+            origin = self.transform(self.transform.inv(z) + nudge)
+            recalled = self.recall(origin, step)
         if proposal.source is not None:
-            base = proposal.source.dynamics.flow(origin, guide_inputs(step))
+            memory = {key: x for key, x in recalled.items() if key == PREFIX + "h"}
+            base = proposal.source.dynamics.flow(origin, guide_inputs(step) | memory)
         elif nudge is not None:
-            base = self.flow(origin, step)
+            base = self.flow(origin, recalled)
         draw = draw_by_density(prior, base, _tilt(proposal, origin, step), step["noise"])
         moves = step["dt"] > 0
         return draw._replace(

@@ -1,6 +1,7 @@
 """The distribution of some channels given the state, with missing cells left out exactly."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import pyro
 import torch
@@ -11,9 +12,12 @@ from torch.distributions import Distribution, constraints, transform_to
 from .censoring import log_beyond
 from .engine import Tensors
 from .inputs import Bound
-from .laws import LOG_ROOT_TWO_PI, cholesky, solve_lower, unvalidated, unwrap
+from .laws import LOG_ROOT_TWO_PI, Law, cholesky, solve_lower, unvalidated, unwrap
 from .probe import Probe
 from .series import TimeSeries
+
+if TYPE_CHECKING:
+    from .dynamics import Dynamics
 
 
 def _columns(channels: Hashable | Sequence[Hashable] | slice | None, data: TimeSeries) -> list[int]:
@@ -42,9 +46,9 @@ class Emission:
         function: Bound,
         data: TimeSeries,
         channels: Hashable | Sequence[Hashable] | slice | None,
-        probe: Probe,
+        dynamics: "Dynamics",
     ) -> None:
-        self.name, self.function = name, function
+        self.name, self.function, self.dynamics, probe = name, function, dynamics, dynamics.probe
         columns = _columns(channels, data)
         self.channels = tuple(data.channels[i] for i in columns)
         self.values = (data.values if channels is None else data.values[..., columns]).to(probe.z)
@@ -80,6 +84,7 @@ class Emission:
             function,
             lambda d, z: self._log_density(unwrap(d), self.filler.expand(len(z), -1)),
             found,
+            least=1.0,
         )
 
     def _coordinates(self, point: Tensor, z: Tensor) -> list[int]:
@@ -151,6 +156,7 @@ class Emission:
 
     def distribution(self, z: Tensor, step: Tensors, values: Tensor | None = None) -> Distribution:
         """With ``values`` ``[row, channel]``, it means nothing in rows where all are missing."""
+        z, step = self.dynamics.unpack(z, step)
         if values is not None:
             z = torch.where(values.isnan().all(-1, True), self.safe_state, z)
         return unwrap(self.function(z, step, at_end=True))
@@ -160,8 +166,21 @@ class Emission:
         values = values.unsqueeze(-1) if self.is_scalar else values
         return values.expand(rows, len(self.channels))
 
+    def draw(self, z: Tensor, step: Tensors, noise: Tensor) -> Tensor:
+        """``[row, channel]``: from standard normal ``noise`` where it can be, which compiles."""
+        found, shape = self.distribution(z, step), (noise[:, 0] if self.is_scalar else noise).shape
+        if found.has_rsample and not self.is_scalar and (law := Law.of(found, shape)).exact:
+            return law.at(noise)
+        found = found.expand(shape[:1] if self.is_joint else shape)
+        return self.as_channels(
+            found.rsample() if found.has_rsample else found.sample(), len(z)
+        ).to(z)
+
     def sample(self, z: Tensor, step: Tensors) -> Tensor:
         """``[row, channel]``, with NaN for a state that gives no valid distribution."""
+        if (drawn := self.dynamics.drawn(z)) is not None and not drawn.isnan().all():
+            return drawn
+        z, step = self.dynamics.unpack(z, step)
         found, usable = z.new_full((len(z), len(self.channels)), torch.nan), z.isfinite().all(-1)
         with unvalidated():
             for valid in _conditions(self.distribution(z, step)):

@@ -49,13 +49,25 @@ def _rows_held(use: str, data: TimeSeries, grid: Grid) -> tuple[Tensor, Tensor]:
     return row, torch.where(grid.row >= 0, grid.row, row)
 
 
+def _opening_rows(data: TimeSeries, grid: Grid) -> Tensor:
+    """``[series, step]``: the last row at the time from which each step sets out, or -1."""
+    row = _rows_held("previous", data, grid)[0]
+    return row.masked_fill(
+        (grid.dt == 0) | (grid.times - take(data.times, row) > 1.5 * grid.dt), -1
+    )
+
+
+def fed_inputs(data: TimeSeries, grid: Grid, dtype: torch.dtype) -> Tensors:
+    """The values at each step's start, for a memory."""
+    return {"fed": for_scan(take(data.values.to(dtype), _opening_rows(data, grid), torch.nan))}
+
+
 def event_inputs(names: list[str], data: TimeSeries, grid: Grid, dtype: torch.dtype) -> Tensors:
     """The amounts of the events at each step's start, and whether there are any."""
     key = ("events", *names, dtype)
     if key not in grid.cache:
-        row = _rows_held("previous", data, grid)[0]
-        opens = (grid.dt > 0) & (grid.times - take(data.times, row) < 1.5 * grid.dt) & (row >= 0)
-        amounts = {PREFIX + name: take(data.events[name], row).to(dtype) * opens for name in names}
+        row = _opening_rows(data, grid)
+        amounts = {PREFIX + name: take(data.events[name], row, 0).to(dtype) for name in names}
         amounts["jumps"] = torch.stack(list(amounts.values())).any(0)
         grid.cache[key] = {key: for_scan(x[..., None]) for key, x in amounts.items()}
     return grid.cache[key]

@@ -16,8 +16,9 @@ from .emission import Emission
 from .engine import Tensors, scan
 from .exact import pinned
 from .grid import Grid, grid_through
-from .inputs import Bound, check_inputs, event_inputs, step_inputs
+from .inputs import Bound, check_inputs, event_inputs, fed_inputs, step_inputs
 from .laws import Law, jacobian, unvalidated
+from .memory import Recurrent
 from .plate import Lineage, SeriesPlate
 from .probe import Probe, tensors_in
 from .processes import SDE, Markov
@@ -63,6 +64,7 @@ class Path:
         inputs: What each solver step reads, as ``scan`` takes it.
         scale: What a minibatch's log-density is multiplied by.
         states: ``[series, time, state]``, once the path has been solved outside an objective.
+        is_waiting: Whether that is to happen when its emission is declared.
     """
 
     def __init__(
@@ -98,6 +100,11 @@ class Path:
                 "0]."
             )
         self.dtype, self.state_size = self.initial_law.mean.dtype, self.initial_law.mean.shape[-1]
+        first_memory = process.initial_memory if isinstance(process, Markov) else None
+        self.has_memory = first_memory is not None
+        if first_memory is not None:
+            self._check_can_remember(inputs)
+            inputs = {**inputs, "h": first_memory.expand(len(data), -1)}
         self.given_inputs = check_inputs(inputs, data)
         jumping = None if jump is None else Bound(jump, {**inputs, **data.events}, "jump")
         self.events = [] if jumping is None else self._events_of(jumping)
@@ -110,13 +117,14 @@ class Path:
                 process, inputs, probe, jumping, data.scales.method if self.chose_dt else "euler"
             )
             if isinstance(process, SDE)
-            else Chain(process, inputs, probe, jumping)
+            else (Recurrent if self.has_memory else Chain)(process, inputs, probe, jumping)
         )
         if isinstance(self.dynamics, Diffusion) and self.dynamics.positive:
             self._check_starts_positive(self.dynamics.positive.flags)
         self.emissions: list[Emission] = []
         self.scale: float | Tensor = 1.0
         self.states: Tensor | None = None
+        self.is_waiting = False
 
     def _events_of(self, jump: Bound) -> list[str]:
         data = self.data
@@ -135,6 +143,24 @@ class Path:
                 )
         return names
 
+    def _check_can_remember(self, inputs: Mapping[str, Any]) -> None:
+        data = self.data
+        repeats = (data.times.diff() == 0) & data.listed[:, 1:]
+        if "h" in inputs or repeats.any() or self.grid.dt[:, 0].any() or data.censoring is not None:
+            raise ValueError(
+                f"The memory of {self.name!r} needs one uncensored row for each time, a t0 that is "
+                "a time of the data, and no input named h."
+            )
+
+    def add(self, emission: Emission) -> None:
+        self.emissions.append(emission)
+        if isinstance(self.dynamics, Recurrent):
+            if len(self.emissions) > 1 or emission.channels != self.data.channels:
+                raise ValueError(
+                    f"The memory of {self.name!r} needs one observe() of all channels."
+                )
+            self.dynamics.emission = emission
+
     def _check_starts_positive(self, flags: Tensor) -> None:
         law = self.initial_law
         with torch.no_grad():
@@ -152,9 +178,9 @@ class Path:
 
     def inputs_on(self, grid: Grid) -> Tensors:
         found = step_inputs(self.given_inputs, self.data, grid, self.dtype)
-        return found | (
-            event_inputs(self.events, self.data, grid, self.dtype) if self.events else {}
-        )
+        if self.events:
+            found |= event_inputs(self.events, self.data, grid, self.dtype)
+        return found | (fed_inputs(self.data, grid, self.dtype) if self.has_memory else {})
 
     def refined(self, factor: int) -> "Path":
         """The same SDE, with a step that is ``factor`` times shorter."""
@@ -170,9 +196,19 @@ class Path:
         dt = torch.full_like(probe.step["dt"], self.dt)
         return self.dynamics.flow(probe.z, probe.step | {"dt": dt, "root_dt": dt.sqrt()})
 
-    def draw_noise(self, particles: int, grid: Grid | None = None) -> Tensor:
-        """``[step, series, particle, noise]``; for an ODE, a stand-in that takes no memory."""
-        shape = (*(grid or self.grid).dt.shape[::-1], particles, self.dynamics.noise_size)
+    def draw_noise(
+        self, particles: int, grid: Grid | None = None, simulates: bool = False
+    ) -> Tensor:
+        """``[step, series, particle, noise]``; for an ODE, a stand-in that takes no memory.
+
+        A memory needs more, for the values that it is fed, if it ``simulates`` or any are missing.
+        """
+        size = self.dynamics.noise_size
+        if self.has_memory:
+            lacks = self.grid.spread(self.data.values).isnan().any(-1) & (self.grid.dt > 0)
+            lacks[:, 0] = self.data.values[:, 0].isnan().any(-1)
+            size += len(self.data.channels) * bool(simulates or grid or lacks.any())
+        shape = (*(grid or self.grid).dt.shape[::-1], particles, size)
         if not self.dynamics.noise_size:
             return torch.zeros(1, shape[1], 1, 1, dtype=self.dtype)
         return torch.randn(shape, dtype=self.dtype)
@@ -183,7 +219,7 @@ class Path:
         ``target`` ``[series, state]`` holds the coordinates that were observed exactly.
         """
         prior = self.initial_law
-        base = prior if proposal.source is None else proposal.source.initial_law
+        base = proposal.initial or prior
         noise = noise.transpose(0, 1)  # particles lead, so that distributions broadcast over them
         if prior.factor is not None and base.factor is not None:
             tilt = proposal.initial_tilt()
@@ -206,12 +242,13 @@ class Path:
         proposal: Proposal | None = None,
         grid: Grid | None = None,
         restarts: Tensor | None = None,
+        is_blind: bool = False,
     ) -> Tensors:
         """Run from ``first`` ``[series, particle, state]`` without looking at any data.
 
         After a step where ``restarts``, shaped like the result's states, is not NaN, the path goes
-        on from there. Returns the fields of each step's ``Draw``, as ``[step, series, particle,
-        ...]``.
+        on from there. A memory is fed the data, or if it ``is_blind``, only those at restarts.
+        Returns the fields of each step's ``Draw``, as ``[step, series, particle, ...]``.
         """
         proposal = proposal or Proposal()
 
@@ -219,13 +256,20 @@ class Path:
             draw = self.dynamics.advance(carry["z"], inputs, proposal)
             z = draw.state
             if restarts is not None:
-                z = torch.where(inputs["restart"].isnan(), z, inputs["restart"])
+                z = torch.where(inputs["restart"][:, :1].isnan(), z, inputs["restart"])
             return {"z": z}, {k: x for k, x in draw._asdict().items() if x is not None}
 
         inputs = self.inputs if grid is None else self.inputs_on(grid)
         inputs = inputs if restarts is None else inputs | {"restart": restarts}
+        if is_blind and self.has_memory and restarts is not None:
+            is_later = restarts[:, :, :1, :1].isnan().roll(1, 0)
+            inputs = inputs | {"fed": inputs["fed"].masked_fill(is_later, torch.nan)}
         with unvalidated():
-            _, draws = scan(step, {"z": first}, inputs | proposal.inputs | {"noise": noise})
+            _, draws = scan(
+                step,
+                {"z": self.dynamics.begin(first, inputs)},
+                inputs | proposal.inputs | {"noise": noise},
+            )
         self.check_reachable(draws.get("unreachable"))
         return draws
 
@@ -258,7 +302,7 @@ class Path:
     def check_inputs_are_read(self) -> None:
         functions = [e.function for e in self.emissions] + list(vars(self.dynamics).values())
         read = {name for f in functions if isinstance(f, Bound) for name in f.names}
-        if unread := sorted(set(self.given_inputs) - read):
+        if unread := sorted(set(self.given_inputs) - read - ({"h"} if self.has_memory else set())):
             raise ValueError(
                 f"No function of {self.name!r} takes the inputs {unread}. Add them as keyword "
                 "arguments, as in lambda t, z, rate: ..., or leave them out."

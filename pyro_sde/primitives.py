@@ -97,6 +97,9 @@ def path(
     if "run" in context:
         declared.scale = _reserve([name, *sites.site_names(declared)], declared)
         declared.plate.deferred.append(lambda: context["run"](declared))
+    elif declared.has_memory:  # which is fed its emission, so observe() solves it
+        declared.is_waiting = True
+        declared.plate.deferred.append(lambda: _check_solved(declared))
     else:
         _check_default_step(declared)
         declared.states = sites.sample_path(declared)
@@ -134,13 +137,23 @@ def observe(
     if not callable(emission) or isinstance(emission, Distribution):
         raise TypeError("emission must be a function, such as lambda t, z: dist.Normal(z, 0.1).")
     function = Bound(emission, z.given_inputs, f"The emission of {name!r}")
-    declared = Emission(name, function, data, channels, z.dynamics.probe)
-    z.emissions.append(declared)
+    declared = Emission(name, function, data, channels, z.dynamics)
+    z.add(declared)
+    if z.is_waiting:
+        z.states = sites.sample_path(z)
     if z.states is not None:
         return sites.sample_emission(z, declared, z.states)
     if _reserve([name], z) != z.scale:
         raise NotImplementedError(f"{name!r} is scaled apart from its path; scale the whole plate.")
     return declared.values
+
+
+def _check_solved(declared: Path) -> None:
+    if declared.states is None:
+        raise NotImplementedError(
+            f"Under Pyro's own algorithms, {declared.name!r} has a memory and so needs an "
+            "observe(). For a hand-written guide, use an objective of pyro_sde.inference."
+        )
 
 
 def _check_default_step(declared: Path) -> None:

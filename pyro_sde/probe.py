@@ -62,14 +62,20 @@ class Probe:
         return result
 
     def check_rowwise(
-        self, function: Bound, summarise: Callable[[Any, Tensor], Tensor], result: Any
+        self,
+        function: Bound,
+        summarise: Callable[[Any, Tensor], Tensor],
+        result: Any,
+        least: float = 0.01,
     ) -> None:
         """Refuse a function whose ``result`` for one state depends on the others, or on chance."""
         alone = self._evaluate(function, self.z[-1:], {k: x[-1:] for k, x in self.step.items()})
         with torch.no_grad(), unvalidated():
-            expected = summarise(result, self.z)[-1].nan_to_num()
+            expected = (together := summarise(result, self.z))[-1].nan_to_num()
             found = summarise(alone, self.z[-1:])[-1].nan_to_num()
-            limit = torch.finfo(found.dtype).eps ** 0.5 * expected.abs().max() + 1e-12
+            # A result near zero may be a difference of large terms, and have their rounding.
+            size = together.nan_to_num(0, 0, 0).abs().max() + least
+            limit = torch.finfo(found.dtype).eps ** 0.5 * size
             if expected.shape != found.shape or ((expected - found).abs() > limit).any():
                 raise ValueError(
                     f"{function.what} gives another result for a state alone than in a batch. It "

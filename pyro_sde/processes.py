@@ -69,13 +69,24 @@ class Markov:
     Args:
         transition: Gives a continuous distribution over the next ``[batch, state]``.
         initial: As for ``SDE``.
+        memory: Gives the next ``h`` from ``(h, z, x)``, just before each transition. ``x`` holds
+            all
+            channels: as observed, and drawn from the emission where missing and in forecasts. The
+            transition and the emission take ``h`` by keyword.
+        initial_memory: The first ``h``, ``[memory]``.
     """
 
     transition: Callable[..., Distribution]
     initial: Distribution | Tensor
+    memory: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    initial_memory: Tensor | None = None
 
     def __post_init__(self) -> None:
         _check(self.transition, "transition", self.initial)
+        if (self.memory is None) != (getattr(self.initial_memory, "ndim", 0) != 1):
+            raise ValueError(
+                "memory and initial_memory, a [memory] tensor, must be given together."
+            )
 
 
 def _check(function: object, argument: str, initial: object) -> None:

@@ -42,16 +42,22 @@ class Proposal:
     Attributes:
         source: A hand-written guide's own path, whose process is followed in place of the model's.
         inputs: What the proposal reads at each step, as ``scan`` takes it.
+        initial: The law of the first state, if that is not the model's.
     """
 
-    def __init__(self, source: "Path | None" = None, inputs: Tensors | None = None) -> None:
-        self.source, self.inputs = source, inputs or {}
+    def __init__(
+        self,
+        source: "Path | None" = None,
+        inputs: Tensors | None = None,
+        initial: Law | None = None,
+    ) -> None:
+        self.source, self.inputs, self.initial = source, inputs or {}, initial
 
     @classmethod
     def following(cls, source: "Path", path: "Path") -> "Proposal":
         source.dynamics.check_can_guide(path)
         inputs = source.inputs if source.grid is path.grid else source.inputs_on(path.grid)
-        return cls(source, {GUIDE + key: x for key, x in inputs.items()})
+        return cls(source, {GUIDE + key: x for key, x in inputs.items()}, source.initial_law)
 
     def initial_tilt(self) -> Tilt | None:
         return None

@@ -91,6 +91,9 @@ def steps_distribution(path: Path, first: Tensor) -> Distribution:
     if not path.is_discrete:
         return dist.Normal(first.new_zeros(()), 1.0).expand(shape).to_event(2)
 
+    first = path.dynamics.begin(first[:, None], path.inputs)[:, 0]
+    shape = (*shape[:2], first.shape[1])
+
     def draw() -> Tensor:
         return path.solve(first[:, None], path.draw_noise(1))["state"][:, :, 0].transpose(0, 1)
 
@@ -99,7 +102,7 @@ def steps_distribution(path: Path, first: Tensor) -> Distribution:
         before = torch.cat([first[:, None], states], 1)[series, steps]
         with unvalidated():
             law = path.dynamics.law(before, rows_at(path.inputs, series, steps))
-            terms = law.log_density(states[series, steps])
+            terms = law.log_density(states[series, steps, : path.state_size])
         return terms.new_zeros(shape[0]).index_add(0, series, terms)
 
     return Custom(draw, score, shape, 2)
@@ -146,8 +149,12 @@ def sample_path(path: Path) -> Tensor:
             sample(f"{path.name}_girsanov", weight, path, obs=weight.sample())
         states = draws["state"][:, :, 0].transpose(0, 1)
     states = path.grid.collect(states, path.data.times.shape[1])
-    nothing = dist.Delta(states, event_dim=2, validate_args=False).mask(False)
-    return pyro.sample(path.name, nothing, obs=states, infer=marks(path))
+    z = states[..., : path.state_size]
+    nothing = dist.Delta(z, event_dim=2, validate_args=False).mask(False)
+    return torch.cat(
+        [pyro.sample(path.name, nothing, obs=z, infer=marks(path)), states[..., path.state_size :]],
+        -1,
+    )
 
 
 def marks(path: Path) -> dict[str, Any]:

@@ -104,7 +104,7 @@ def read_at(path: Path, solved: Solved, times: Tensor) -> Tensors:
         z[inside] = law.at(noise).unflatten(0, (-1, draws))
 
     z[~started] = torch.nan
-    found, inputs = {path.name: z}, for_each_draw(inputs_at(started))
+    found, inputs = {path.name: z[..., : path.state_size]}, for_each_draw(inputs_at(started))
     for emission in path.emissions:
         found[emission.name] = z.new_full((*z.shape[:3], len(emission.channels)), torch.nan)
         drawn = emission.sample(z[started].flatten(0, 1), inputs)

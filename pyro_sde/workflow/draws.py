@@ -80,6 +80,19 @@ def _check_explained(path: Path, log_evidence: Tensor) -> None:
         )
 
 
+def smoothed_paths(
+    path: Path, proposal: Proposal, count: int, particles: int
+) -> tuple[Solved, Tensor]:
+    """One path from each of ``count`` filters, and their log evidence ``[count, series]``."""
+    resampling = Resampling(path, particles, count)
+    found = run_particles(path, proposal, Noise.draw(path, count * particles), resampling, True)
+    log_evidence = resampling.log_evidence(found).T
+    _check_explained(path, log_evidence)
+    chosen = resampling.log_weights(found).softmax(-1).flatten(0, 1).multinomial(1)
+    start, states, noise = resampling.trace_back(found, chosen.view(-1, count))
+    return Solved(start.state, states, noise), log_evidence
+
+
 def _resolved(path: Path) -> Path:
     """With a shorter step, if these values of the sites make the drift too stiff for its own."""
     if not path.chose_dt:
@@ -98,7 +111,7 @@ def _simulate(
     found = path.solve(first, noise.steps, restarts=restarts)
     states = found["state"]
     if restarts is not None and not ahead:
-        states = torch.where(restarts.isnan(), states, restarts)
+        states = torch.where(restarts[..., :1].isnan(), states, restarts)
     return read_at(path, Solved(first, states, found["noise"]), times)
 
 
@@ -136,15 +149,8 @@ class Sampler:
         likelihood = Likelihood(self.model, self.guide, data, particles)
 
         def one_path(path: Path, proposal: Proposal, count: int) -> tuple[Tensors, Tensor]:
-            resampling = Resampling(path, particles, count)
-            found = run_particles(
-                path, proposal, Noise.draw(path, count * particles), resampling, True
-            )
-            log_evidence = resampling.log_evidence(found).T
-            _check_explained(path, log_evidence)
-            chosen = resampling.log_weights(found).softmax(-1).flatten(0, 1).multinomial(1)
-            start, states, noise = resampling.trace_back(found, chosen.view(-1, count))
-            return read_at(path, Solved(start.state, states, noise), times), log_evidence
+            solved, log_evidence = smoothed_paths(path, proposal, count, particles)
+            return read_at(path, solved, times), log_evidence
 
         def run(count: int, point: Tensor | None) -> Draws:
             estimate = likelihood(point) if effects else None
@@ -200,13 +206,8 @@ class Sampler:
             )
             if not has_effects:
                 _check_explained(path, found.log_evidence[-1:])
-            running = found.weights.nan_to_num().cumsum(-1)
-            chosen = torch.searchsorted(running, torch.rand(*running.shape[:2], count).to(running))
-            restarts = found.states.take_along_dim(
-                chosen.clamp(max=running.shape[-1] - 1)[..., None], 2
-            )
             observed = path.grid.observed
-            restarts = restarts.masked_fill(~observed.T[..., None, None], torch.nan)
+            restarts = found.choose(count).masked_fill(~observed.T[..., None, None], torch.nan)
             slack = TOLERANCE * path.dt * (-1 if ahead else 1)
             reached = torch.searchsorted(path.grid.times, times + slack, right=True) - 1
             latest = torch.where(observed, torch.arange(observed.shape[1]), -1).cummax(1).values

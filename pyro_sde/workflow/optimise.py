@@ -31,6 +31,7 @@ class Pace:
         window: Steps between two looks at the loss.
         tolerance: The least fall between two windows that counts as progress.
         progress: Whether to show a bar.
+        schedule: The rate at each step, for plain Adam without clipping.
     """
 
     learning_rate: float
@@ -39,6 +40,7 @@ class Pace:
     window: int
     tolerance: float
     progress: bool
+    schedule: Callable[[int], float] | None = None
 
 
 class _Plateaus:
@@ -113,7 +115,7 @@ def train(
             if not parameters:
                 return losses, True
             # A loss is a sum over series and times, so only a relative limit suits all data.
-            most = _CLIP * usual_norm
+            most = math.inf if pace.schedule else _CLIP * usual_norm
             norm = min(most, float(torch.nn.utils.clip_grad_norm_(parameters, most, foreach=True)))
             usual_norm = 0.9 * usual_norm + 0.1 * norm if most < math.inf else norm or math.inf
             rate = (
@@ -121,9 +123,10 @@ def train(
                 if pace.steps
                 else plateaus.rate
             )
-            optimiser = optimiser or _adam(parameters, pace.window // 2)
+            optimiser = optimiser or _adam(parameters, 1000 if pace.schedule else pace.window // 2)
+            rate *= pace.learning_rate * min(1, (step + 1) / 10)
             for group in optimiser.param_groups:
-                group["lr"] = pace.learning_rate * group["size"] * rate * min(1, (step + 1) / 10)
+                group["lr"] = pace.schedule(step) if pace.schedule else rate * group["size"]
             optimiser.step()
             optimiser.zero_grad()
             bar.set_postfix_str(f"loss {losses[-1]:.6g}", refresh=False)

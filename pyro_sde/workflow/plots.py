@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .diagnostics import Diagnosis
     from .results import Fit
 
-__all__ = ["fan_chart", "phase_portrait", "training_curve", "weights"]
+__all__ = ["fan_chart", "phase_portrait", "skeletons", "training_curve", "weights"]
 
 _MAX_SERIES, _MAX_CHANNELS = 6, 4
 STYLE = {
@@ -175,4 +175,25 @@ def weights(fit: Fit, diagnosis: Diagnosis) -> Figure:
         panels[1].plot(heaviest * len(heaviest))
         panels[1].axhline(1, color="grey", linewidth=0.8)
         panels[1].set(xlabel="parameter draws, heaviest first", ylabel="weight over its mean")
+    return figure
+
+
+@_styled
+def skeletons(parents: Sequence[int], **motions: Any) -> Figure:
+    """A row of poses for each motion ``[frame, joint · 3]``, with y up, from one point of view."""
+    poses = {name: np.asarray(x).reshape(-1, len(parents), 3) for name, x in motions.items()}
+    first = next(iter(poses.values()))
+    # Seen across the way that the first motion is widest.
+    across = np.linalg.svd((first - first[:, :1])[..., [0, 2]].reshape(-1, 2), False)[2][0]
+    figure = Figure(figsize=(1.5 * len(first) + 0.5, 2.4 * len(poses)))
+    panels = figure.subplots(len(poses), len(first), sharex="col", sharey=True, squeeze=False)
+    for color, (row, (name, frames)) in enumerate(zip(panels, poses.items(), strict=True)):
+        for axes, pose in zip(row, frames, strict=True):
+            flat = np.stack([pose[:, [0, 2]] @ across, pose[:, 1]], -1)
+            bones = flat[[[i, parent] for i, parent in enumerate(parents) if parent >= 0]]
+            axes.plot(*bones.T, color=f"C{color}", linewidth=1.5)
+            axes.set(aspect="equal", xticks=[])
+            if color == 0:
+                axes.set_xlim(flat[0, 0] - 0.7, flat[0, 0] + 0.7)
+        row[0].set_ylabel(name)
     return figure

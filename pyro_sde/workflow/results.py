@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 import pyro
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pyro_sde.arrays import per_series
 from pyro_sde.dynamics import Diffusion
 from pyro_sde.inference import Objective
-from pyro_sde.inference.joint import Program
+from pyro_sde.inference.joint import Program, run_joint
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.renyi import renyi_mean
+from pyro_sde.paths import Path
+from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 
 from . import diagnostics
@@ -224,6 +227,46 @@ class Fit:
         own = score(tasks, [task.forecast(self, draws) for task in tasks])
         own.insert(0, "model", "fit")
         return pd.concat([own, baselines(tasks)], ignore_index=True)
+
+    def k_step(
+        self,
+        data: TimeSeries,
+        horizon: int = 20,
+        *,
+        first: int = 0,
+        causal: bool = True,
+        draws: int = 32,
+        particles: int | None = None,
+        seed: int | None = None,
+    ) -> pd.DataFrame:
+        """``mse`` and ``r2`` of mean forecasts ``k`` rows ahead of each row from ``first`` on.
+
+        The error is summed over channels, and R² is against each series' own mean. Unless
+        ``causal``, forecasts start from smoothed states, which have seen their targets: that is the
+        EnKO paper's score, and no test of forecasting. Global sites are held at their centre.
+        """
+        from . import k_step
+
+        data, (shared, effects) = self._adopt(data), parts(self.guide)
+        if effects or not 0 <= first < data.times.shape[1] - horizon or horizon < 1:
+            raise ValueError(
+                "k_step needs a model without random effects, and more rows than first + horizon. "
+                "Otherwise use backtest()."
+            )
+
+        def run(path: Path, proposal: Proposal) -> Tensor:
+            size = particles or (512 if causal else 16)
+            return k_step.forecasts(
+                path, k_step.origins(path, proposal, causal, draws, size), horizon
+            )
+
+        found = []
+        with self._query(seed), torch.no_grad(), setting(shared, pinned=shared and shared.loc):
+            for index in torch.arange(len(data)).split(max(1, 8000 // data.times.shape[1])):
+                paths = run_joint(self.model, self.guide, run, part := data[index]).paths
+                means = torch.stack([x for _, x in paths]).nanmean(0)
+                found.append(pad(means, (0, 0, 0, data.times.shape[1] - part.times.shape[1])))
+        return k_step.k_step_scores(torch.cat(found, 1).numpy(), data.values.numpy(), first)
 
     def drift(self, z: Any, t: float = 0.0, **options: Any) -> xr.DataArray:
         """The drift at the states ``z`` ``[point, state]``, for each of the user's units of time.

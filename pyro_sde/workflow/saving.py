@@ -15,7 +15,7 @@ from pyro_sde import inference
 from pyro_sde.clock import Clock
 from pyro_sde.engine import Tensors
 from pyro_sde.extras import PerTime
-from pyro_sde.inference import GRUGuide, Guide, LinearizedGuide, Objective, PriorGuide
+from pyro_sde.inference import DriftGuide, GRUGuide, Guide, LinearizedGuide, Objective, PriorGuide
 from pyro_sde.inference.guide import prototype
 from pyro_sde.inference.joint import Program, ordinary_sites, trace_guide
 from pyro_sde.models import BUILT_IN
@@ -27,7 +27,7 @@ from .ownership import Parameters, seeded
 from .posterior import Posterior
 from .results import Fit
 
-_GUIDES = {x.__name__: x for x in (GRUGuide, LinearizedGuide, PriorGuide)}
+_GUIDES = {x.__name__: x for x in (DriftGuide, GRUGuide, LinearizedGuide, PriorGuide)}
 _OBJECTIVES = {
     name: x
     for name, x in vars(inference).items()

@@ -56,7 +56,7 @@ def fit(
     objective: Objective | None = None,
     method: Literal["auto", "svi", "pmmh"] = "auto",
     steps: int | None = None,
-    learning_rate: float | None = None,
+    learning_rate: float | Callable[[int], float] | None = None,
     batch_size: int | None = None,
     seed: int | None = None,
     progress: bool = True,
@@ -73,7 +73,8 @@ def fit(
         method: What follows variational inference, for the global sites. ``"auto"``: importance
             sampling, and MCMC if too few draws count. ``"pmmh"``: MCMC. ``"svi"``: nothing.
         steps: Of Adam. By default, until the loss settles.
-        learning_rate: Its peak.
+        learning_rate: Its peak. Or a function of the step, which is then followed exactly, with
+            plain Adam; that needs ``steps``.
         batch_size: Series in each step.
         seed: Makes the fit, and its queries, repeatable.
         progress: Whether to show progress and the choices made, on standard error.
@@ -89,11 +90,14 @@ def fit(
         raise ValueError(f"method must be 'auto', 'svi' or 'pmmh', not {method!r}.")
     for name, value in {
         "steps": steps,
-        "learning_rate": learning_rate,
+        "learning_rate": None if callable(learning_rate) else learning_rate,
         "batch_size": batch_size,
     }.items():
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}.")
+    schedule = learning_rate if callable(learning_rate) else None
+    if schedule and not steps:
+        raise ValueError("A learning_rate that is a function needs steps=.")
     model, guide, objective = copy.deepcopy((model, guide, objective))
     data = data.rescaled()  # a subset's own, so that nothing held out reaches the fit
     parameters, paths = Parameters(data.values.dtype), list[Path]()
@@ -111,7 +115,7 @@ def fit(
             suits = (
                 is_small
                 and len(data) <= _MAX_SERIES
-                and all(p.state_size <= _MAX_STATE for p in paths)
+                and all(p.state_size <= _MAX_STATE and not p.has_memory for p in paths)
             )
             guide = LinearizedGuide if suits else GRUGuide
         chosen: Program = guide(model) if isinstance(guide, type) else guide
@@ -124,12 +128,13 @@ def fit(
         is_exact = isinstance(chosen, LinearizedGuide)
         objective = objective or (FIVO() if is_exact else RenyiELBO())
         pace = Pace(
-            learning_rate or (0.1 if is_exact else 0.02),
+            (None if callable(learning_rate) else learning_rate) or (0.1 if is_exact else 0.02),
             batch_size or (len(data) if is_exact else 32),
             steps,
             window=25 if is_exact else 200,
             tolerance=0.002 if is_exact else 0.1 + 0.005 * float(data.mask.sum()),
             progress=progress,
+            schedule=schedule,
         )
         result = Fit(model, chosen, objective, data[:], parameters, own, seed)
         result.reads_later_inputs = any(

@@ -1,0 +1,79 @@
+"""Forecasts from every row to each of the next ones, and the EnKO paper's scores of them."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_sde.inference.filtering import causal_filter
+from pyro_sde.laws import moments, unvalidated
+from pyro_sde.paths import Path
+from pyro_sde.proposals import Proposal
+from pyro_sde.sites import rows_at
+
+from .draws import smoothed_paths
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def origins(path: Path, proposal: Proposal, causal: bool, draws: int, particles: int) -> Tensor:
+    """``[step, series, draw, state]``: given the data up to each step, or else all of them."""
+    if causal:
+        return causal_filter(path, particles).choose(draws)
+    return smoothed_paths(path, proposal, draws, particles)[0].states
+
+
+def forecasts(path: Path, states: Tensor, horizon: int) -> Tensor:
+    """``[k, series, origin, channel]``: the mean of the row ``k + 1`` after each origin's row.
+
+    One pass of the solver restarts at every ``horizon``-th row, and so serves all those origins.
+    """
+    grid, data, draws = path.grid, path.data, states.shape[2]
+    series, steps = (grid.row >= 0).nonzero(as_tuple=True)
+    rows, inputs = grid.row[series, steps], rows_at(path.inputs, series, steps)
+    inputs = {key: x.repeat_interleave(draws, 0) for key, x in inputs.items()}
+    found = states.new_full((horizon, *data.values.shape), torch.nan)
+    for phase in range(horizon):
+        restarts = (grid.row >= 0) & (grid.row % horizon == phase)
+        solved = path.solve(
+            states[0],
+            path.draw_noise(draws, simulates=True),
+            restarts=states.masked_fill(~restarts.T[..., None, None], torch.nan),
+            is_blind=True,
+        )["state"][steps, series]
+        k = (rows - phase - 1) % horizon
+        kept = rows - k - 1 >= 0
+        for emission in path.emissions:
+            with unvalidated():
+                mean = moments(emission.distribution(solved.flatten(0, 1), inputs))[0]
+            mean = emission.as_channels(mean, len(rows) * draws).unflatten(0, (-1, draws)).mean(1)
+            columns = torch.tensor([data.channels.index(name) for name in emission.channels])
+            found[k[kept, None], series[kept, None], (rows - k - 1)[kept, None], columns] = mean[
+                kept
+            ]
+    return found
+
+
+def k_step_scores(predicted: np.ndarray, values: np.ndarray, first: int = 0) -> "pd.DataFrame":
+    """Equations 4 and 5 of the EnKO paper, over the observed origins from row ``first`` on.
+
+    Args:
+        predicted: As ``forecasts`` gives it.
+        values: ``[series, time, channel]``.
+
+    Returns:
+        For each ``k``, ``mse``, summed over channels, and ``r2``, against each series' own mean.
+    """
+    import pandas as pd
+
+    rows = {}
+    for k, guesses in enumerate(predicted, 1):
+        is_origin = ~np.isnan(values[:, first:-k]).all(-1, keepdims=True)
+        truth: Any = np.ma.masked_invalid(np.where(is_origin, values[:, first + k :], np.nan))
+        errors = np.where(truth.mask, 0, (truth.data - guesses[:, first:-k]) ** 2)
+        spread = ((truth - truth.mean(1, keepdims=True)) ** 2).sum()
+        mse = (errors.sum((0, 1)) / truth.count((0, 1)).clip(1)).sum()
+        rows[k] = {"mse": mse, "r2": 1 - errors.sum() / spread}
+    return pd.DataFrame.from_dict(rows, "index").rename_axis("k")
