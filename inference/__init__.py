@@ -1,7 +1,8 @@
 """Guides, and the objectives that train them. Any guide goes with any objective."""
 
+from pyro_sde.encoder import BackwardGRU
+
 from .drift_guide import DriftGuide
-from .encoder import BackwardGRU
 from .enko import EnKO
 from .fivo import FIVO
 from .gru_guide import GRUGuide

@@ -67,7 +67,7 @@ class EnKO(Objective):
         noise = Noise.draw(path, self.num_particles)
         # Without noise, no proposal can reach a displaced state.
         can_move = path.dynamics.noise_size or self.form == "stepwise"
-        update = _EnsembleUpdate(self, path) if can_move and path.emissions else None
+        update = EnsembleUpdate(self, path) if can_move and path.emissions else None
         log_weights = run_particles(path, proposal, noise, update).log_weights(beta)
         if self.form == "path":
             return renyi_mean(log_weights.sum(0), 0)
@@ -87,7 +87,7 @@ def _learned_scale(path: Path) -> Tensor:
     return scale
 
 
-class _EnsembleUpdate(Interaction):
+class EnsembleUpdate(Interaction):
     def __init__(self, options: EnKO, path: Path) -> None:
         super().__init__()
         self.options, self.dynamics, self.transform = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions.transforms import identity_transform
 
+from pyro_sde.encoder import BackwardGRU
 from pyro_sde.engine import Tensors
 from pyro_sde.grid import first_from, take
 from pyro_sde.laws import Law, matvec
@@ -14,7 +15,6 @@ from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 
 from .calibration import calibrate
-from .encoder import BackwardGRU
 from .guide import Guide
 from .joint import Program
 from .potential import Conditional, PotentialProposal

@@ -16,7 +16,7 @@ from pyro_sde.primitives import Defer, announce
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 
-from .joint import Program, is_per_series, ordinary_sites
+from .joint import Program, get_trace, is_per_series, ordinary_sites
 from .latents import GaussianSites, start_at_median
 from .loop import Noise
 
@@ -37,7 +37,7 @@ def prototype(
 ) -> poutine.Trace:
     """Run a model with its latent sites at their prior medians, showing each path to ``visit``."""
     with Defer(visit), InitMessenger(start_at_median):
-        return poutine.trace(model).get_trace(*args, **kwargs)
+        return get_trace(model, *args, **kwargs)
 
 
 class Guide(nn.Module):

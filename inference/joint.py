@@ -20,6 +20,16 @@ Site = dict[str, Any]
 Result = TypeVar("Result")
 
 
+def get_trace(program: Program, *args: Any, **kwargs: Any) -> poutine.Trace:
+    """Pyro's, but a ``ValueError`` comes without the table of shapes that would bury its text."""
+    try:
+        return poutine.trace(program).get_trace(*args, **kwargs)
+    except ValueError as error:
+        if isinstance(error.__cause__, ValueError) and "Trace Shapes:" in str(error):
+            raise error.__cause__ from error.__cause__.__cause__
+        raise
+
+
 def ordinary_sites(trace: poutine.Trace) -> dict[str, Site]:
     """The sample sites that are neither a plate's nor a path's."""
     return {
@@ -91,7 +101,7 @@ class _Proposals(Messenger):
 def trace_guide(guide: Program, *args: Any, **kwargs: Any) -> tuple[poutine.Trace, _Proposals]:
     proposals = _Proposals()
     with proposals, Defer(proposals.add):
-        return poutine.trace(guide).get_trace(*args, **kwargs), proposals
+        return get_trace(guide, *args, **kwargs), proposals
 
 
 def trace_model(
@@ -103,7 +113,7 @@ def trace_model(
 ) -> Joint[Result]:
     paths = []
     with Defer(lambda path: paths.append((path, run(path)))):
-        model_trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(*args, **kwargs)
+        model_trace = get_trace(poutine.replay(model, guide_trace), *args, **kwargs)
     return Joint(guide_trace, model_trace, paths)
 
 

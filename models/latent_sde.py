@@ -98,8 +98,13 @@ class LatentSDE(nn.Module):
         """``[..., latent]``, for each of the user's units of time."""
         # The decay brings a path that strays from the data back to their mean.
         features = torch.cat([z, *covariates], -1) if covariates else z
-        learned = self.field(features) - self.logit_decay.sigmoid() * z
-        outside = z - z.clamp(-_RADIUS, _RADIUS)
+        inside = z.clamp(-_RADIUS, _RADIUS)
+        left, right = self.factors(inside).chunk(2, -1)
+        polynomial = self.mixture(left * right) / _RADIUS
+        learned = (
+            self.field(features) + _RADIUS * polynomial.tanh() - self.logit_decay.sigmoid() * z
+        )
+        outside = z - inside
         return (self.speed * learned - 0.5 * outside) / float(self.gap)
 
     def diffusion(self, t: Tensor, z: Tensor) -> Tensor:
@@ -130,6 +135,9 @@ class LatentSDE(nn.Module):
         self.field = network(size + covariate_width(data), hidden, 2, size)
         if data.events:
             self.kicks = nn.Parameter(torch.zeros(len(data.events), size))
+        self.factors = nn.Linear(size, 2 * (pairs := min(2 * size, hidden // 2)))
+        self.mixture = nn.Linear(pairs, size, bias=False)
+        nn.init.zeros_(self.mixture.weight)
         self.logit_decay = nn.Parameter(torch.full((size,), -0.5))
         self.readout = nn.Linear(size, channels)
         if self.options["decoder"] == "neural":

@@ -17,8 +17,8 @@ class LocalLevel:
 
     def __call__(self, data: sde.TimeSeries) -> Tensor:
         scales = data.scales
-        sigma = around("sigma", scales.change / (4 * scales.typical_gap) ** 0.5, 1.5)
-        noise = around("noise", scales.change / 2, 1.5)
+        sigma = around("sigma", scales.change / (4 * scales.typical_gap) ** 0.5, 1.5, data.channels)
+        noise = around("noise", scales.change / 2, 1.5, data.channels)
         initial = dist.Normal(scales.mean, 3 * scales.spread).to_event(1)
         process = sde.SDE(lambda t, z: torch.zeros_like(z), sigma, initial)
         with data.plate():

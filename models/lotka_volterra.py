@@ -27,14 +27,15 @@ class LotkaVolterra:
 
     def __call__(self, data: sde.TimeSeries) -> Tensor:
         expect_channels(data, "the prey", "the predator")
-        if self.prey not in data.channels:
+        names, wanted = [str(name).casefold() for name in data.channels], str(self.prey).casefold()
+        if wanted not in names:
             raise ValueError(f"prey must be one of {data.channels}, not {self.prey!r}.")
-        scales, prey = data.scales, data.channels.index(self.prey)
+        scales, prey = data.scales, names.index(wanted)
         speed = (scales.change / scales.mean.abs()).mean() / scales.typical_gap
         alpha, gamma = around("alpha", speed), around("gamma", speed)
         beta = around("beta", speed / scales.mean[1 - prey].abs())
         delta = around("delta", speed / scales.mean[prey].abs())
-        noise = around("noise", torch.full((2,), 0.2), 0.7)
+        noise = around("noise", torch.full((2,), 0.2), 0.7, data.channels)
         sigma = around("sigma", 0.15 * speed.sqrt(), 0.7) if self.stochastic else None
 
         def drift(t: Tensor, z: Tensor) -> Tensor:

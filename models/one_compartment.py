@@ -36,7 +36,7 @@ class OneCompartment:
         guesses = torch.tensor([1.5 / scales.typical_gap, rate, rate * volume]).log()
         names = ("log_ka", "log_ke", "log_cl")
         typical = [pyro.sample(k, dist.Normal(x, 1.2)) for k, x in zip(names, guesses, strict=True)]
-        omega = around("omega", torch.full((3,), 0.25), 0.7)
+        omega = around("omega", torch.full((3,), 0.25), 0.7, names)
         additive = around("additive", 0.1 * scales.spread[0])
         proportional = around("proportional", 0.1, 0.7)
         route = torch.tensor([1.0, 0.0] if self.oral else [0.0, 1.0])
@@ -72,4 +72,6 @@ class OneCompartment:
                 "count from a single dose, as a covariate of that name. Read them with events= or "
                 "covariates=, or give the model another name as its dose."
             )
+        if found[0] in fixed and (data.starts < 0).any():
+            raise ValueError("With samples before time 0, the dose must be an event; see events=.")
         return found[0]

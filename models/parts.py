@@ -1,6 +1,6 @@
 """What several of the ready-made models share."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import pyro
 import pyro.distributions as dist
@@ -10,10 +10,14 @@ from torch import Tensor, nn
 import pyro_sde as sde
 
 
-def around(name: str, size: Tensor | float, width: float = 1.0) -> Tensor:
+def around(
+    name: str, size: Tensor | float, width: float = 1.0, labels: Sequence[Hashable] = ()
+) -> Tensor:
     """A positive site with the median ``size``, and ``width`` as the spread of its logarithm."""
     centre = torch.as_tensor(size).log()
-    return pyro.sample(name, dist.LogNormal(centre, width).to_event(centre.dim()))
+    return pyro.sample(
+        name, dist.LogNormal(centre, width).to_event(centre.dim()), infer={"labels": [labels]}
+    )
 
 
 def expect_channels(data: sde.TimeSeries, *meanings: str) -> None:

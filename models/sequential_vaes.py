@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 import pyro_sde as sde
+from pyro_sde.encoder import BackwardGRU
 
 
 class _Gaussian(nn.Module):
@@ -31,12 +32,6 @@ class _Gaussian(nn.Module):
 def _product(a: dist.Normal, b: dist.Normal) -> dist.Normal:
     share = a.scale**2 / (a.scale**2 + b.scale**2)
     return dist.Normal(a.loc + share * (b.loc - a.loc), b.scale * share.sqrt())
-
-
-def _read_backwards(gru: nn.GRU, features: Tensor, data: sde.TimeSeries) -> Tensor:
-    """``[series, time, hidden]``: a summary of each row and those after it, without the padding."""
-    mirrored = (data.lengths[:, None] - 1 - torch.arange(features.shape[1])).clamp(min=0)[..., None]
-    return gru(features.take_along_dim(mirrored, 1))[0].take_along_dim(mirrored, 1)
 
 
 class _SequentialVAE(nn.Module):
@@ -82,9 +77,7 @@ class SVO(_SequentialVAE):
     def _set_up(self, channels: int) -> None:
         size, hidden = self.latent_dim, self.hidden_size
         self.step, self.decoder = _Gaussian(size, hidden, size), _Gaussian(size, hidden, channels)
-        self.earlier, self.later = (
-            nn.GRU(2 * channels, hidden, batch_first=True) for _ in range(2)
-        )
+        self.earlier, self.later = (BackwardGRU(2 * channels, hidden) for _ in range(2))
         self.encoder = _Gaussian(2 * hidden, hidden, size)
 
     def forward(self, data: sde.TimeSeries) -> Tensor:
@@ -95,7 +88,8 @@ class SVO(_SequentialVAE):
 
     def guide(self, data: sde.TimeSeries) -> None:
         prior, features = self._enter(data), self._features(data)
-        seen = self.encoder(self.earlier(features)[0], _read_backwards(self.later, features, data))
+        earlier = self.earlier(features.flip(1), data.listed.flip(1)).flip(1)
+        seen = self.encoder(earlier, self.later(features, data.listed))
         first = _product(prior, dist.Normal(seen.loc[:, 0], seen.scale[:, 0]))
 
         def transition(t: Tensor, z: Tensor, loc: Tensor, scale: Tensor) -> dist.Normal:
@@ -166,7 +160,7 @@ class SRNN(_Recurrent):
         self.cell = nn.GRUCell(channels, hidden)
         self.step = _Gaussian(size + hidden, hidden, size)
         self.decoder = _Gaussian(size + hidden, hidden, channels)
-        self.later = nn.GRU(2 * channels, hidden, batch_first=True)
+        self.later = BackwardGRU(2 * channels, hidden)
         self.encoder = _Gaussian(size + 2 * hidden, hidden, size)
 
     def transition(self, t: Tensor, z: Tensor, h: Tensor) -> dist.Normal:
@@ -178,7 +172,7 @@ class SRNN(_Recurrent):
     def guide(self, data: sde.TimeSeries) -> None:
         self._enter(data)
         later, empty = (
-            _read_backwards(self.later, self._features(data), data),
+            self.later(self._features(data), data.listed),
             torch.zeros(self.hidden_size),
         )
         nothing = later.new_zeros(len(data), self.latent_dim + self.hidden_size)

@@ -88,7 +88,11 @@ class Path:
         self.dt = float(dt) / (1 if self.is_discrete else data.scales.refinement)
         if not 0 < self.dt < math.inf:
             raise ValueError(f"dt must be a positive number, not {dt}.")
-        self.starts = data.starts if t0 is None else per_series(data.as_times(t0), len(data), "t0")
+        self.starts = (
+            data.starts
+            if t0 is None
+            else per_series(data.clock.numbers(t0) if data.clock else t0, len(data), "t0")
+        )
         self.grid = grid_through(data, self.starts, self.dt, self.is_discrete)
         assert process.initial is not None
         with unvalidated():

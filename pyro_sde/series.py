@@ -44,6 +44,7 @@ class TimeSeries:
         starts: ``[series]``, the time of each series' first observation or event.
         clock: What turned dates or durations into ``times``, if anything did.
         layout: How the table that these came from was read, if there was one.
+        unread: Its columns or variables that were given no role.
         indices: ``[series]``, each series' position in the data set of ``population`` series
             that it was taken from. The plate gives these.
         stands_for: How many series a loss on these is scaled up to.
@@ -86,13 +87,13 @@ class TimeSeries:
                 f"{cells[i, j, k]} in channel {self.channels[k]!r} at time "
                 f"{self.show(self.times[i, j])}. Use NaN for a missing value."
             )
-        observed = self.observed
-        if not observed.any(1).all():
-            raise ValueError(
-                f"values of series {self.ids[int(observed.any(1).int().argmin())]!r} are all "
-                "missing. Remove that empty series; to simulate, use TimeSeries.unobserved(times)."
-            )
+        _check_precision(cells, self)
         self.events = {k: extras.check_events(k, x, self) for k, x in (events or {}).items()}
+        if not (has_rows := (self.observed | self.eventful).any(1)).all():
+            raise ValueError(
+                f"values of series {self.ids[int(has_rows.int().argmin())]!r} are all missing. "
+                "Remove that empty series; to simulate, use TimeSeries.unobserved(times)."
+            )
         self.censoring = None if censoring is None else extras.check_censoring(censoring, self)
         self._summarise(covariates)
 
@@ -106,13 +107,16 @@ class TimeSeries:
         unit: str | None,
     ) -> None:
         self.clock = Clock.of(times, unit)
-        self.times, self.lengths = pad_times(self.as_times(times), series)
+        self.times, self.lengths = pad_times(
+            self.clock.numbers(times) if self.clock else times, series
+        )
         self.channels = _labels(channels, width, "channels")
         self.ids = _labels(ids, len(self), "ids")
         self.indices, self.population = torch.arange(len(self)), len(self)
         self.stands_for, self.is_blank = len(self), False
         self.covariates: Covariates = {}
         self.layout: dict[str, Any] = {}
+        self.unread: tuple[Hashable, ...] = ()
         self.grids: dict[Hashable, Any] = {}  # solver grids, which take a while to lay out
 
     def _summarise(self, covariates: Mapping[str, Any] | None) -> None:
@@ -189,22 +193,21 @@ class TimeSeries:
         # The step of a Markov process must still divide the gaps of the other series.
         return own.replace(scales=own.scales._replace(smallest_gap=self.scales.smallest_gap))
 
-    def ahead(self, count: int, step: float | None = None) -> Tensor:
+    def ahead(self, count: int, step: float | None = None) -> Any:
         """``[series, count]``: times after each series' last observation, ``step`` apart.
 
-        By default that is the median gap, or the calendar period of regular dates.
+        By default that is the median gap, and dates that skip weekends go on doing so.
         """
         if not 1 <= count <= 1_000_000 or not (step is None or 0 < step < torch.inf):
             raise ValueError("count must be from 1 to 1,000,000, and step a positive number.")
-        last = self.times.masked_fill(~self.observed, -torch.inf).amax(1)
-        if step is None and self.clock and self.clock.origin:
-            longest = int(self.lengths.argmax())
-            found = self.clock.following(self.times[longest].unique(), last, count)
-            if found is not None:
-                return torch.from_numpy(found)
-        return last[:, None] + (step or self.scales.typical_gap) * torch.arange(1, count + 1).to(
+        last = self.times.where(self.observed, self.starts[:, None]).amax(1)
+        times = last[:, None] + (step or self.scales.typical_gap) * torch.arange(1, count + 1).to(
             last
         )
+        if self.clock is None:
+            return times
+        working = None if step else self.clock.working_days(self.times, last, count)
+        return self.clock.moments(times) if working is None else working
 
     def as_times(self, times: Any) -> Any:
         """Dates or durations as the numbers that ``self.times`` would hold."""
@@ -218,9 +221,10 @@ class TimeSeries:
         return len(self.times)
 
     def __repr__(self) -> str:
+        events = "".join(f", {int(x.count_nonzero())} {k!r} events" for k, x in self.events.items())
         return (
             f"TimeSeries({len(self)} series, up to {self.times.shape[1]} times, "
-            f"{len(self.channels)} channels, {int(self.mask.sum())} observed cells)"
+            f"{len(self.channels)} channels, {int(self.mask.sum())} observed cells{events})"
         )
 
     @property
@@ -311,8 +315,8 @@ class TimeSeries:
         origin = per_series(self.as_times(origin), len(self), "origin")
         past = self.listed & (self.times <= origin[:, None])
         known = self.observed & past
-        if not known.any(1).all():
-            i = int(known.any(1).int().argmin())
+        if not (has_begun := (known | self.eventful & past).any(1)).all():
+            i = int(has_begun.int().argmin())
             raise ValueError(
                 f"Series {self.ids[i]!r} has no observation up to the origin "
                 f"{self.show(origin[i])}. Choose a later origin, or leave that series out."
@@ -328,6 +332,21 @@ class TimeSeries:
             events={name: x * past for name, x in self.events.items()},
             lengths=last[:, 0] + 1,
         )._trimmed()
+
+
+def _check_precision(cells: Tensor, data: TimeSeries) -> None:
+    """Refuse a channel whose movements rounding would swamp, unless they are rounding too."""
+    rounding, changes = (
+        x.square().nanmean((0, 1)).sqrt() for x in (cells - data.values, cells.diff(dim=1))
+    )
+    if (
+        lost := (rounding > 0.05 * changes) & (changes > 1e-11 * cells.abs().nanmean((0, 1)))
+    ).any():
+        raise ValueError(
+            f"Channel {data.channels[int(lost.int().argmax())]!r} changes too little, beside its "
+            f"size, for {data.values.dtype}. Subtract a baseline from it, or first call "
+            "torch.set_default_dtype(torch.float64)."
+        )
 
 
 def _labels(labels: Sequence[Hashable] | None, count: int, argument: str) -> tuple[Hashable, ...]:

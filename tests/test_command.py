@@ -96,6 +96,39 @@ def test_impute_keeps_measurements_and_respects_limits(folder):
     assert found["q0.95"][20] < float(given[NAME][20][1:])
 
 
+def test_large_values_keep_their_digits(tmp_path):
+    values = 10**8 + np.random.default_rng(0).normal(0, 9, 30).cumsum().round().astype(int)
+    pd.DataFrame({"x": values}).to_csv(tmp_path / "a.csv", index_label="t")
+    options = "--time", "t", "--model", "local-level", "--method", "svi", "-o", tmp_path / "fit"
+    assert 5 < table_of("fit", tmp_path / "a.csv", *options)["mean"][0] < 13
+    assert list(table_of("impute", tmp_path / "fit", "--draws", 2).value) == list(values)
+
+
+def test_planned_doses_of_a_patient_with_no_samples_in_a_long_table(tmp_path):
+    rows = ["0:00,dose,10", "1:00,level,3", "2:00,level,4", "4:00,level,3", "8:00,level,1"]
+    (tmp_path / "a.csv").write_text("t,what,x\n" + "\n".join(rows))
+    (tmp_path / "b.csv").write_text("t,what,x\n0:00,dose,20\n0:30,level,\n1:00,doses,20")
+    table = "--time", "t", "--variable", "what", "--value", "x", "--events", "dose"
+    fit = tmp_path / "fit"
+    run(
+        "fit",
+        tmp_path / "a.csv",
+        *table,
+        "--model",
+        "one-compartment",
+        "--method",
+        "svi",
+        "-o",
+        fit,
+    )
+    result = run(
+        "forecast", fit, tmp_path / "b.csv", "--every", "120min", "--horizon", 1, "--draws", 50
+    )
+    assert "not read: ['doses']" in result.stderr
+    found = pd.read_csv(io.StringIO(result.stdout))
+    assert (found.time[0], found["q0.5"][0]) == ("2:00:00", pytest.approx(8, rel=0.3))
+
+
 def test_names_stay_text_in_exported_tables(folder, tmp_path):
     for suffix in ("csv", "xlsx", "parquet"):
         run("forecast", folder / "fit", "--draws", 5, "--out", tmp_path / f"out.{suffix}")

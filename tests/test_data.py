@@ -78,7 +78,8 @@ def test_minibatches_cover_each_series_once(series, size):
         (np.zeros((3, 2)), np.ones((2, 2, 1)), "one row of times for each"),
         ([[0], [0]], [np.ones((1, 2)), np.ones((1, 3))], "same channels"),
         ([0, 1], ["a", "b"], "values must be.*numbers"),
-        (["01/02/2020"], [1], "numbers, or dates such as"),
+        (["01/02/2020"], [1], "or dates such as"),
+        ([0, 1, 2], [1e8, 1e8 + 1, 1e8 + 3], "changes too little.*float64"),
     ],
 )
 def test_bad_arrays(times, values, message):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from test_data import CLEAN, NAN, assert_same, clean
 
 import pyro_sde as sde
+from pyro_sde.clock import Clock
 
 LONG = "id,t,what,result\nb,1,flow,1000\na,0,level,1.5\na,0.5,Flow,3\na,0,flow,2\nb,1,level,-0.25\n"
 FRAME = pd.DataFrame(
@@ -172,8 +173,53 @@ def test_a_date_format_a_unit_and_durations(tmp_path):
     data = dated(tmp_path, "01/02/2024", "08/02/2024", date_format="%d/%m/%Y", unit="w")
     assert (data.clock.origin, data.times.tolist()) == ("2024-02-01", [[0, 1]])
     assert dated(tmp_path, "0:30", "25:15:00").times.tolist() == [[0.5, 25.25]]
-    months = dated(tmp_path, "2023-12", "2024-01", "2024-02")
-    assert [months.show(t)[:10] for t in months.ahead(2)[0]] == ["2024-03-01", "2024-04-01"]
+    assert dated(tmp_path, "-0:30", "1 days 02:00:00").times.tolist() == [[-0.5, 26]]
+
+
+@pytest.mark.parametrize(
+    ("dates", "times", "following"),
+    [
+        (["2023-11-15", "2023-12-15", "2024-02-15", "2024-03-15"], [0, 1, 3, 4], "2024-04-15"),
+        (["2023-11-30", "2023-12-31", "2024-01-31"], [0, 1, 2], "2024-02-29"),
+        (["2024-01-03", "2024-01-10", "2024-01-17"], [0, 7, 14], "2024-01-24"),
+        (
+            pd.bdate_range("2024-01-02", "2024-01-12").delete(1),
+            [0, 2, 3, 6, 7, 8, 9, 10],
+            "2024-01-15",
+        ),
+        (pd.date_range("2024-10-25", periods=4, tz="Europe/Berlin"), [0, 1, 2, 3], "2024-10-29"),
+    ],
+)
+def test_dates_keep_to_their_calendar(dates, times, following):
+    data = sde.TimeSeries(dates, np.ones(len(times)))
+    assert data.times.tolist() == [times]
+    assert data.ahead(1) == np.datetime64(following)
+
+
+@given(st.sampled_from(["d", "mo", "y"]), st.integers(-1, 27), st.floats(-300, 300))
+def test_a_clock_reads_back_what_it_shows(unit, lag, number):
+    clock = Clock("2024-02-29", unit, lag=lag)
+    assert clock.numbers(clock.moments([number])) == pytest.approx(number, abs=1e-9)
+
+
+def test_dates_and_numbers_are_not_mixed_up():
+    with pytest.raises(ValueError, match="numbers, but the data's are dates"):
+        sde.TimeSeries(["2024-01-01", "2024-01-05"], [1, 2]).until(2025)
+    with pytest.raises(ValueError, match="but the data's are numbers"):
+        clean().until("2024-01-01")
+
+
+def test_none_is_a_level_of_a_covariate(tmp_path):
+    data = read(tmp_path, "id,t,x,drug\na,0,1,low\na,1,None,none\n", covariates="drug")
+    assert data.covariates["drug=low"].values.tolist() == [[1, 0]]
+    assert data.mask.flatten().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_written_durations_are_read_back(tmp_path, name):
+    times = pd.to_timedelta([0, 2.5, 30.0001], unit="h")
+    sde.write_table(pd.DataFrame({"time": times, "x": 1.0}), tmp_path / name)
+    np.testing.assert_allclose(sde.read_table(tmp_path / name, "time").times, [[0, 2.5, 30.0001]])
 
 
 def test_covariates_events_and_limits(tmp_path):
@@ -191,7 +237,6 @@ def test_covariates_events_and_limits(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ("a,0,1,4\na,1,2,4\na,2,1,4\n", {"events": "y"}, "as a covariate would"),
         ("a,0,1,4\na,0,2,5\n", {"events": "y"}, "twice at time 0"),
         ("a,0,1,\na,1,2,5\na,2,2,6\n", {"covariates": "y"}, "from the first time of series 'a'"),
         ("a,0,1,4\na,1,2,high\n", {"covariates": "y"}, "line 3.*only numbers, or only text"),

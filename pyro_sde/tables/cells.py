@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 import pandas as pd
 
-_MISSING = ("", "na", "n/a", "n.a.", "#n/a", "nan", "<na>", "null", "none", ".")
+_MISSING = ("", "na", "n/a", "n.a.", "#n/a", "nan", "<na>", "null", ".")
 _BINARY = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234: a thousand, or just over one?
 
@@ -64,7 +64,7 @@ def measurements(
     """The values or limits, and -1 for a cell such as ``<0.1``, 1 for ``>9``, and otherwise 0."""
     sides: np.ndarray = np.zeros(len(column))
     if not pd.api.types.is_numeric_dtype(column):
-        text = as_text(column)
+        text = as_text(column).replace(["None", "none", "NONE"], "")  # elsewhere, it may be a level
         is_limit = text.str.match(r"[<>]\s*[-+.,\d]").to_numpy(bool)
         refuse(
             column,
@@ -74,8 +74,8 @@ def measurements(
         sides = is_limit * np.where(text.str.startswith("<").to_numpy(bool), -1.0, 1.0)
         column = text.mask(is_limit, text.str[1:])
     remedy = (
-        "Correct the cell (a limit is written like <0.1), or if the column is no measurement, list "
-        "those that are in channels=."
+        "Correct the cell (a limit is written like <0.1), or if the column is no measurement, name "
+        "it in covariates= or events=, or list those that are in channels=."
     )
     return numbers(column, decimal, remedy), sides
 

@@ -2,10 +2,11 @@
 
 import pandas as pd
 
+from pyro_sde.clock import DURATION, read_durations
+
 from .cells import as_text, numbers, refuse, try_numbers
 
 _FIELDS = r"^(\d{1,4})[-/.] ?(\d{1,2})[-/.] ?(\d{1,4})((?:[ T,].*)?)$"
-_DURATION = r"\d+:\d\d(:\d\d(\.\d+)?)?"
 _ZONED = r".*:\d\d(\.\d+)? ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)"
 # Without a year and a month, a lenient parser would invent them.
 _WORDY = r"(?i).*[a-z]{3}.*\b\d{4}\b.*|\d{4}[- ]?([a-z]{3}.*|q[1-4])|\d\d?[- ][a-z]{3}[- ]\d\d"
@@ -25,16 +26,14 @@ def read_times(column: pd.Series, decimal: str, date_format: str | None) -> pd.I
         refuse(column, dates.isna(), f"does not fit date_format={date_format!r}. Correct either.")
         return pd.Index(dates)
     if other.mean() > 0.5:
-        return pd.Index(_durations(text) if text.str.fullmatch(_DURATION).all() else _dates(text))
+        return pd.Index(
+            read_durations(text) if text.str.fullmatch(DURATION).all() else _dates(text)
+        )
     found = numbers(column, decimal, "Give all times as numbers, or all as dates.")
     if ((found > 18e6) & (found < 22e6) & (found % 1 == 0)).all():
         days = pd.to_datetime(found.astype(int).astype(str), format="%Y%m%d", errors="coerce")
         return days if days.notna().all() else pd.Index(found)
     return pd.Index(found)
-
-
-def _durations(text: pd.Series) -> pd.Series:
-    return pd.to_timedelta(text.mask(text.str.count(":") == 1, text + ":00"))
 
 
 def _dates(text: pd.Series) -> pd.Series:

@@ -93,8 +93,7 @@ def _sheet(path: str | PathLike[str], name: str | None, layout: Layout) -> pd.Da
 
     def text(cell: Any) -> str:
         if isinstance(cell.value, timedelta):
-            minutes, seconds = divmod(cell.value.total_seconds(), 60)
-            return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}"
+            return str(pd.Timedelta(cell.value))
         written = formulas[cell.parent.title][cell.coordinate]
         # A formula that was never calculated has no value, which must not pass for a missing one.
         if cell.value is None and cell.data_type == "n" and written.data_type == "f":

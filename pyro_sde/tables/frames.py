@@ -41,7 +41,8 @@ class Layout:
         value: In a long table, the column of values.
         decimal: ``"."`` or ``","``; by default, whichever the cells use.
         date_format: As for ``strptime``; needed only where the dates are ambiguous.
-        unit: In which a model sees dates (by default ``"d"``) or durations (``"h"``).
+        unit: In which a model sees dates (by default ``"d"``, or ``"mo"`` if they are
+            whole months apart) or durations (``"h"``).
     """
 
     time: Hashable
@@ -180,11 +181,6 @@ def from_frame(frame: pd.DataFrame, layout: Layout, expects_comma: bool = False)
     events = {}
     for label, name in roles["events"].items():
         placed = rows.place(*columns[name], numbers(columns[name][0], decimal))
-        if np.nan_to_num(placed).all() and rows.is_static(placed) and len(placed) > 2 * len(ids):
-            raise ValueError(
-                f"Column {name!r} holds one amount in every row of a series, as a covariate would. "
-                "List it in covariates=; or if each row is an event, empty its last cell."
-            )
         events[str(label)] = rows.split(placed)
     data = TimeSeries(
         rows.split(rows.times),
@@ -197,6 +193,9 @@ def from_frame(frame: pd.DataFrame, layout: Layout, expects_comma: bool = False)
         unit=layout.unit,
     )
     data.layout = asdict(layout) | {"channels": list(data.channels)}
+    data.unread = tuple(
+        name for name in columns if name not in [*roles["channels"].values(), *given]
+    )
     return data
 
 

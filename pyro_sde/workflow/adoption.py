@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from pyro_sde.arrays import pad_times
-from pyro_sde.clock import UNITS
 from pyro_sde.extras import Covariates, PerTime, values_of
 from pyro_sde.series import TimeSeries
 
@@ -15,7 +14,17 @@ def adopt(data: TimeSeries, fitted: TimeSeries) -> TimeSeries:
     if not isinstance(data, TimeSeries):
         raise TypeError(f"data must be a TimeSeries, not {type(data).__name__}.")
     data, wanted, dtype = data[:], fitted.channels, fitted.values.dtype
-    order = list(range(len(wanted)))
+    order, spelling = list(range(len(wanted))), [*wanted, *fitted.events, *fitted.covariates]
+    known: Any = {str(x).casefold(): x for x in spelling} | {x: x for x in spelling}
+
+    def respelt(name: Any) -> Any:
+        return known.get(name, known.get(str(name).casefold(), name))
+
+    data = data.replace(
+        channels=tuple(map(respelt, data.channels)),
+        events={respelt(name): x for name, x in data.events.items()},
+        covariates={respelt(name): x for name, x in data.covariates.items()},
+    )
     if data.is_blank:
         data = data.replace(values=torch.full((*data.times.shape, len(wanted)), torch.nan))
     elif set(data.channels) == set(wanted):
@@ -53,8 +62,12 @@ def rebase(times: Tensor, data: TimeSeries, fitted: TimeSeries) -> Tensor:
     if _kind(data) != _kind(fitted):
         raise ValueError(f"The times of data are {_kind(data)}, but the fit's are {_kind(fitted)}.")
     assert data.clock and fitted.clock
-    offset = float(fitted.clock.numbers(data.clock.moments([0]))[0])
-    return offset + times * (UNITS[data.clock.unit] / UNITS[fitted.clock.unit])
+    import pandas as pd
+
+    moments = pd.Index(data.clock.moments(times).ravel())
+    if data.clock.zone:
+        moments = pd.DatetimeIndex(moments).tz_localize(data.clock.counted_in)
+    return torch.tensor(fitted.clock.numbers(moments)).view_as(times)
 
 
 def _kind(data: TimeSeries) -> str:

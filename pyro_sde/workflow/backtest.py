@@ -54,6 +54,10 @@ def compare(
         models = {getattr(models, "__name__", type(models).__name__): models}
     tables = []
     choices: list[Any] = list(objectives or ()) or [None]
+    for model, objective in itertools.product(models.values(), choices):
+        # One step of each first, so that a refusal of the last does not waste the others.
+        trial: Any = options | {"steps": 1, "method": "svi", "progress": False}
+        fit(model, training, objective=objective, **trial)
     for (name, model), objective in itertools.product(models.items(), choices):
         if options.get("progress", True):
             print(f"Backtesting {name}.", file=sys.stderr)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_sde.clock import Clock
 from pyro_sde.engine import Tensors
-from pyro_sde.inference.joint import ordinary_sites
+from pyro_sde.inference.joint import Site, ordinary_sites
 from pyro_sde.series import TimeSeries
 
 from .draws import Draws
@@ -72,18 +72,31 @@ def to_dataset(found: Draws, data: TimeSeries, times: Tensor, lengths: Tensor) -
                     # pyro.deterministic counts every axis as an event axis.
                     values, axes = values[:, 0], [frame.name, *axes[2:]]
             variables[name] = (("draw", *axes), values.numpy())
-    attributes = {"zone": data.clock.zone} if data.clock and data.clock.zone else {}
+    coords |= _site_labels(ordinary_sites(found.example.model_trace))
+    clock = data.clock
+    attributes = {"zone": clock.zone, "held_in": clock.counted_in} if clock and clock.zone else {}
     return xr.Dataset({k: (*x, attributes) for k, x in variables.items()}, coords, attributes)
 
 
-def of_sites(values: Tensors) -> xr.Dataset:
+def _site_labels(sites: dict[str, Site]) -> dict[str, Any]:
+    """Coordinates from each site's ``infer={"labels": [labels of each axis]}``."""
+    return {
+        f"{name}_dim_{i}": _index(labels)
+        for name, site in sites.items()
+        for i, (labels, size) in enumerate(
+            zip(site["infer"].get("labels", ()), site["value"].shape, strict=False)
+        )
+        if len(labels) == size
+    }
+
+
+def of_sites(values: Tensors, sites: dict[str, Site] | None = None) -> xr.Dataset:
     """From ``[draw, ...]`` for each site."""
-    return xr.Dataset(
-        {
-            name: (("draw", *(f"{name}_dim_{i}" for i in range(x.dim() - 1))), x.numpy())
-            for name, x in values.items()
-        }
-    )
+    variables = {
+        name: (("draw", *(f"{name}_dim_{i}" for i in range(x.dim() - 1))), x.numpy())
+        for name, x in values.items()
+    }
+    return xr.Dataset(variables, _site_labels(sites or {}))
 
 
 def to_arviz(posterior: Draws, prior: Draws, stats: Tensors, data: TimeSeries, chains: int) -> Any:

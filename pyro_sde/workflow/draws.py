@@ -126,22 +126,22 @@ class Sampler:
         self.model, self.guide, self.draws, self.points = model, guide, draws, points
 
     @torch.no_grad()
-    def global_sites(self, fitted: TimeSeries) -> Tensors:
-        """The latent ones, and those that the model derives from them."""
+    def global_sites(self, fitted: TimeSeries) -> tuple[Tensors, dict[str, Site]]:
+        """Draws of the latent ones and of those derived from them, and an example of each."""
 
-        def run(point: Tensor | None) -> Tensors:
+        def run(point: Tensor | None) -> dict[str, Site]:
             trace = self._shared_trace(fitted, point)
             joint = trace_model(self.model, trace, lambda path: None, one)
             sites = _reported(joint.model_trace)
-            return {name: x["value"] for name, x in sites.items() if not is_per_series(x)}
+            return {name: x for name, x in sites.items() if not is_per_series(x)}
 
         shared, one = parts(self.guide)[0], fitted[:1]
         first = run(None)
         if shared is not None and self.points is not None and len(first) == len(shared.sites):
-            return shared.values(self.points)
+            return shared.values(self.points), first
         points = [None] * self.draws if self.points is None else self.points
         found = [run(point) for point in points] if first else []
-        return {name: torch.stack([values[name] for values in found]) for name in first}
+        return {name: torch.stack([x[name]["value"] for x in found]) for name in first}, first
 
     def smooth(self, data: TimeSeries, times: Tensor, particles: int) -> Draws:
         """Each draw is one path of a particle filter of its own, so draws are independent."""

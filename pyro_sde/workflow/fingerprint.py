@@ -5,7 +5,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_sde.engine import Tensors
-from pyro_sde.inference.joint import Program, ordinary_sites
+from pyro_sde.inference.joint import Program, get_trace, ordinary_sites
 from pyro_sde.laws import unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.primitives import Defer
@@ -52,7 +52,7 @@ def evaluate(model: Program, data: TimeSeries, points: Tensors) -> Tensors:
         record("emissions", path.log_likelihood(states(len(series)), inputs, series, rows))
 
     with unvalidated(), Defer(visit), _Given(points):
-        trace = poutine.trace(model).get_trace(data)
+        trace = get_trace(model, data)
     for name, site in ordinary_sites(trace).items():
         if not site["is_observed"]:
             found[f"the prior of {name!r}"] = site["fn"].log_prob(site["value"])

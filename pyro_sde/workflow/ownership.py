@@ -58,16 +58,24 @@ class Parameters(Messenger):
         if self.is_open:
             yield
             return
-        self.is_open, dtype = True, torch.get_default_dtype()
-        torch.set_default_dtype(self.dtype)
+        self.is_open = True
         self._swap()
         try:
-            with pyro.get_param_store().scope(self.store), self:
+            with pyro.get_param_store().scope(self.store), self, default_dtype(self.dtype):
                 yield
         finally:
             self._swap()
-            torch.set_default_dtype(dtype)
             self.is_open = False
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 @contextmanager

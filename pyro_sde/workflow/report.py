@@ -102,7 +102,7 @@ def _listed(names: Any) -> str:
 
 def _between(data: TimeSeries) -> list[torch.Tensor]:
     """Each series' own times up to its last observation, and enough others for a smooth curve."""
-    lasts = data.times.masked_fill(~data.observed, -torch.inf).amax(1)
+    lasts = data.times.where(data.observed, data.starts[:, None]).amax(1)
     return [
         torch.cat(
             [own[own <= last], torch.linspace(own[0], last, _TIMES, dtype=own.dtype)]

@@ -96,7 +96,7 @@ class Fit:
         from .datasets import of_sites
 
         with self._query(seed):
-            return of_sites(self._sampler(draws).global_sites(self.data))
+            return of_sites(*self._sampler(draws).global_sites(self.data))
 
     def smooth(
         self,

@@ -161,5 +161,6 @@ def _unpack(packed: dict[str, Any]) -> TimeSeries:
         "covariates": {k: x if isinstance(x, Tensor) else PerTime(**x) for k, x in covariates},
         "stands_for": len(packed["times"]),
         "is_blank": False,
+        "unread": (),
     }
     return TimeSeries.__new__(TimeSeries).replace(**packed | changes)

@@ -68,7 +68,7 @@ class Task(NamedTuple):
 def time_of(data: TimeSeries, count: Tensor) -> Tensor:
     """``[series]``: the time of each series' observation number ``count``, from 1."""
     rows = (data.observed.cumsum(1) < count[:, None]).sum(1, keepdim=True)
-    return data.times.gather(1, rows)[:, 0]
+    return data.times.gather(1, rows.minimum(data.lengths[:, None] - 1))[:, 0]
 
 
 def rolling(data: TimeSeries, first: Tensor, origins: int, horizon: int) -> list[Task]:

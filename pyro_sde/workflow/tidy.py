@@ -27,7 +27,7 @@ def tidy(draws: xr.Dataset | xr.DataArray, quantiles: Sequence[float] = QUANTILE
     if not all(0 <= q <= 1 for q in quantiles):
         raise ValueError(f"quantiles must be from 0 to 1, not {list(quantiles)}.")
     sites = draws.values() if isinstance(draws, xr.Dataset) else [draws]
-    tables = [_summarise(site, quantiles, draws.attrs.get("zone")) for site in sites]
+    tables = [_summarise(site, quantiles) for site in sites]
     if not tables:
         return pd.DataFrame(columns=["site", "mean", "sd"])
     keys = [key for key in _KEYS if any(key in table for table in tables)]
@@ -37,7 +37,7 @@ def tidy(draws: xr.Dataset | xr.DataArray, quantiles: Sequence[float] = QUANTILE
     return table[[*keys, *(x for x in table if x not in keys)]].reset_index(drop=True)
 
 
-def _summarise(site: xr.DataArray, quantiles: Sequence[float], zone: str | None) -> pd.DataFrame:
+def _summarise(site: xr.DataArray, quantiles: Sequence[float]) -> pd.DataFrame:
     leading = [axis for axis in ("series", "time") if axis in site.dims]
     site = site.transpose("draw", *leading, ...)
     cell, values = site.isel(draw=0, drop=True), site.to_numpy().astype(float)
@@ -55,8 +55,12 @@ def _summarise(site: xr.DataArray, quantiles: Sequence[float], zone: str | None)
     table["mean"], table["sd"] = values.mean(0), values.std(0)
     for q, column in zip(quantiles, np.quantile(values, quantiles, 0), strict=True):
         table[f"q{q:g}"] = column
-    if zone and "time" in table:
-        table["time"] = table["time"].dt.tz_localize("UTC").dt.tz_convert(zone)
+    if "zone" in site.attrs and "time" in table:
+        table["time"] = (
+            table["time"]
+            .dt.tz_localize(site.held_in, np.ones(len(table), bool), "shift_forward")
+            .dt.tz_convert(site.zone)
+        )
     return table[table["time"].notna()] if "time" in table else table
 
 
@@ -72,7 +76,7 @@ def parameters(fit: "Fit", quantiles: Sequence[float] = QUANTILES) -> pd.DataFra
 def imputed(
     smoothed: xr.Dataset, data: TimeSeries, quantiles: Sequence[float] = QUANTILES
 ) -> pd.DataFrame:
-    """A row for each cell of ``data``, from ``smooth`` at its own times.
+    """A row for each cell of ``data`` but those in rows of events, from ``smooth`` at its times.
 
     A measured cell keeps its ``value``. Any other is ``imputed``, with the summaries of its draws
     and their median as its ``value``; for a censored one, of those beyond its limit.
@@ -98,4 +102,5 @@ def imputed(
     # Through text, so that 0.1 in float32 comes back as 0.1.
     table.insert(3, "value", np.where(is_imputed, middle, values.astype(str).astype(float)))
     table.insert(4, "imputed", is_imputed)
-    return table
+    only_events = (data.eventful & ~data.observed).numpy()[listed]
+    return table[~only_events.repeat(len(columns))].reset_index(drop=True)

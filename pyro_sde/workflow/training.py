@@ -2,7 +2,7 @@
 
 import copy
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from pyro_sde.extras import Covariates, PerTime
@@ -40,6 +40,26 @@ class _Watched(UserDict):
     def __getitem__(self, name: str) -> object:
         self.read.add(name)
         return super().__getitem__(name)
+
+
+def _remarks(data: TimeSeries, paths: list[Path], read: set[str]) -> Iterator[str]:
+    """How the data are taken, where a user might have meant something else."""
+    if data.clock:
+        yield f"Time is in {data.clock}, and rates are in that unit."
+    observed = {name for path in paths for e in path.emissions for name in e.channels}
+    for text, names in {
+        "These parts of the table were not read:": list(data.unread),
+        "The model does not use the covariates": [x for x in data.covariates if x not in read],
+        "The model does not observe the channels": [x for x in data.channels if x not in observed],
+        "Each row counts as a separate event of": [
+            name for name, amounts in data.events.items() if amounts[data.listed].all()
+        ],
+    }.items():
+        if names:
+            yield f"{text} {names}."
+    for path in paths:
+        if path.is_discrete and (count := round(data.scales.typical_gap / path.dt)) > 1:
+            yield f"{path.name!r} moves every {path.dt:g}, so {count} times in a typical gap."
 
 
 def _suits_midpoint(paths: list[Path], guide: Program, objective: Objective | None) -> bool:
@@ -144,11 +164,8 @@ def fit(
         stages.say(
             f"Fitting with {getattr(chosen, '__name__', type(chosen).__name__)} and {objective!r}."
         )
-        if unread := [name for name in data.covariates if name not in covariates.read]:
-            stages.say(f"The model does not use the covariates {unread}.")
-        observed = {name for path in paths for e in path.emissions for name in e.channels}
-        if unseen := [name for name in data.channels if name not in observed]:
-            stages.say(f"The model does not observe the channels {unseen}.")
+        for note in _remarks(data, paths, covariates.read):
+            stages.say(note)
         if chooses_step:
             stages.train_and_refine(solved, will_correct=method != "svi")
         else:

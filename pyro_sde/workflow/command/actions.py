@@ -1,16 +1,24 @@
 """What each command does, in terms of the public functions."""
 
 import inspect
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 import xarray as xr
+from torch import Tensor
 
 import pyro_sde as sde
+from pyro_sde.clock import UNITS
+from pyro_sde.tables.dates import read_times
+from pyro_sde.workflow import archive
 from pyro_sde.workflow.datasets import measured
 from pyro_sde.workflow.export import as_csv, write_table
+from pyro_sde.workflow.ownership import default_dtype
 from pyro_sde.workflow.tidy import imputed, parameters
 
 from .names import model_named, objective_named, options_of, split
@@ -34,24 +42,46 @@ def _give(table: pd.DataFrame, out: Path | None) -> None:
         write_table(table, out)
 
 
-def _numbers(items: list[str]) -> list[Any]:
-    try:
-        return sorted(map(float, items))
-    except ValueError:
-        return sorted(items)
+def _times(at: list[str], data: sde.TimeSeries) -> Tensor:
+    """Spelt as in a table, and sorted."""
+    found = read_times(pd.Series(split(at), name="--at"), ".", None)
+    return torch.tensor(np.sort(data.as_times(found)), dtype=torch.float64)
+
+
+def _spacing(every: str | None, data: sde.TimeSeries) -> float | None:
+    if every is None:
+        return None
+    found = re.fullmatch(rf"([\d.]+) ?({'|'.join(UNITS)})?", every)
+    if not found or bool(found[2]) != bool(data.clock):
+        example = f"with a unit ({', '.join(UNITS)}), such as 4h" if data.clock else "such as 0.5"
+        raise ValueError(f"every= must be a number {example}, not {every!r}.")
+    return float(found[1]) * (UNITS[found[2]][1] / UNITS[data.clock.unit][1] if data.clock else 1)
 
 
 def _quantiles(text: str) -> list[float]:
-    found = _numbers(split([text]))
-    if not all(isinstance(q, float) and 0 <= q <= 1 for q in found):
+    found = sorted(pd.to_numeric(pd.Series(split([text])), errors="coerce"))
+    if not all(0 <= q <= 1 for q in found):
         raise ValueError(f"quantiles= must be numbers from 0 to 1, such as 0.05,0.95, not {text}.")
     return found
+
+
+def _read(table: Path, reading: dict[str, Any]) -> sde.TimeSeries:
+    """In float32, which is quicker, if that holds each value with digits to spare."""
+    with default_dtype(torch.float64):
+        data = sde.read_table(table, **reading)
+    values = data.values.nan_to_num().numpy()
+    is_short = (values.astype(np.float32).astype(str).astype(float) == values).all()
+    if not is_short or (data.scales.mean.abs() > 1e3 * data.scales.change).any():
+        return data
+    with default_dtype(torch.float32):
+        return sde.read_table(table, **reading)
 
 
 def _open(
     saved: Path, table: Path | None, model: str | None, seed: int, reading: dict[str, Any]
 ) -> tuple[sde.Fit, sde.TimeSeries]:
-    found = sde.load(saved, model_named(model) if model else None)
+    with default_dtype(archive.read(saved)["data"]["values"].dtype):  # for the file's own tensors
+        found = sde.load(saved, model_named(model) if model else None)
     found.seed, layout = seed, found.data.layout
     if table is None:
         return found, found.data
@@ -59,7 +89,10 @@ def _open(
         raise ValueError(f"{saved} was fitted to arrays, so it knows no layout for {table}.")
     # How one file spells its numbers and dates says nothing about another.
     layout = layout | {"decimal": None, "date_format": None} | _given(reading)
-    return found, sde.read_table(table, **layout)
+    data = _read(table, layout | {"censored": layout["channels"]})
+    if data.unread:
+        print(f"These parts of {table} were not read: {list(data.unread)}.", file=sys.stderr)
+    return found, data
 
 
 def fit(
@@ -75,7 +108,9 @@ def fit(
     **reading: Any,
 ) -> None:
     levels, chosen = _quantiles(quantiles), objective_named(objective) if objective else None
-    program, data = model_named(model), sde.read_table(table, **_given(reading))
+    data = _read(table, _given(reading))
+    with default_dtype(data.values.dtype):
+        program = model_named(model)
     _say(f"Read {data!r}.", quiet)
     found = sde.fit(
         program, data, objective=chosen, method=method, steps=steps, seed=seed, progress=not quiet
@@ -94,7 +129,7 @@ def forecast(
     saved: Path,
     table: Path | None,
     horizon: int,
-    every: float | None,
+    every: str | None,
     at: list[str] | None,
     out: Path | None,
     model: str | None,
@@ -106,7 +141,7 @@ def forecast(
     **reading: Any,
 ) -> None:
     levels, (found, data) = _quantiles(quantiles), _open(saved, table, model, seed, reading)
-    times = _numbers(split(at)) if at else data.ahead(horizon, every)
+    times = _times(at, data) if at else data.ahead(horizon, _spacing(every, data))
     _say(f"Forecasting {len(data)} series.", quiet)
     _give(_summary(found.forecast(data, times, draws=draws), levels, states), out)
 
@@ -126,7 +161,7 @@ def impute(
 ) -> None:
     levels, (found, data) = _quantiles(quantiles), _open(saved, table, model, seed, reading)
     _say(f"Filling in {len(data)} series.", quiet)
-    drawn = found.smooth(data, _numbers(split(at)) if at else None, draws=draws)
+    drawn = found.smooth(data, _times(at, data) if at else None, draws=draws)
     _give(_summary(drawn, levels, states) if at or states else imputed(drawn, data, levels), out)
 
 
@@ -140,9 +175,10 @@ def compare(
 ) -> None:
     names = ("method", "steps", "train", "origins", "horizon", "draws", "seed")
     options = {name: others.pop(name) for name in names}
-    programs = {text: model_named(text) for text in model}
     objectives = [objective_named(text) for text in objective or ()]
-    data = sde.read_table(table, **_given(others))
+    data = _read(table, _given(others))
+    with default_dtype(data.values.dtype):
+        programs = {text: model_named(text) for text in model}
     _give(sde.compare(programs, data, objectives=objectives, progress=not quiet, **options), out)
 
 

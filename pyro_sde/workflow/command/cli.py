@@ -84,7 +84,8 @@ def forecast(
     table: o.OtherTable = None,
     horizon: Annotated[int, typer.Option(min=1, help="Times after each series' last value.")] = 10,
     every: Annotated[
-        float | None, typer.Option(help="Their spacing. By default, the data's usual one.")
+        str | None,
+        typer.Option(help="Their spacing, such as 0.5, or for dates 4h. By default, the usual."),
     ] = None,
     at: Annotated[
         list[str] | None,

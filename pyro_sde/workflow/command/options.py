@@ -39,7 +39,7 @@ Variable = Annotated[str | None, _table("In a long table, what each row holds.")
 Value = Annotated[str | None, _table("In a long table, the values.")]
 Decimal = Annotated[str | None, _table("The decimal mark, if that is ambiguous.", ".|,")]
 DateFormat = Annotated[str | None, _table("Such as %d/%m/%Y, if that is ambiguous.", "FORMAT")]
-Unit = Annotated[str | None, _table("Of dates or durations, in rates.", "s|min|h|d|w|y")]
+Unit = Annotated[str | None, _table("Of dates or durations, in rates.", "s|min|h|d|w|mo|y")]
 Sheet = Annotated[str | None, _table("Of a workbook, if several would do.", "NAME")]
 Encoding = Annotated[str | None, _table("Of a text file that is not UTF-8.", "NAME")]
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from pyro_sde.engine import Tensors, scan
-from pyro_sde.inputs import for_scan
+from .engine import Tensors, scan
+from .inputs import for_scan
 
 
 class BackwardGRU(nn.Module):
