@@ -60,7 +60,7 @@ def interpolated(masked: sde.TimeSeries) -> np.ndarray:
 
 
 def cell(out: Path, compute: Callable[[], dict], **key: object) -> dict:
-    """``key`` and its results, which are computed unless an earlier run has left them in ``out``."""
+    """``key`` and its results, computed unless an earlier run has left them in ``out``."""
     path = out / ("-".join(map(str, key.values())) + ".json")
     if not path.exists():
         out.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ import torch
 import pyro_sde as sde
 from pyro_sde.inference import FIVO, PSVO, EnKO, PriorGuide, RenyiELBO
 
-AT, NUDGE, COPIES, BATCHES = 0.5, 0.03, 2000, 25
+AT, NUDGE, COPIES, BATCHES = 0.5, 0.01, 2000, 25
 OBJECTIVES = {
     "IWAE": RenyiELBO(0, 16),
     "FIVO": FIVO(16),

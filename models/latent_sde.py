@@ -12,6 +12,10 @@ import pyro_sde as sde
 from .parts import covariate_width, network, standardised
 
 _RADIUS = 5.0  # the data lie within a few units of the origin
+# Many mechanisms have products of states, which tanh units learn slowly. In a state larger than
+# this, such terms overfit, and carry long forecasts away.
+_PRODUCTS_UP_TO = 8
+_LIMIT = 10.0  # on those terms, in units of the data's usual speed
 _NOISE_FLOOR = 1e-3  # of a channel's spread, so that a constant channel cannot dominate the fit
 
 
@@ -96,14 +100,18 @@ class LatentSDE(nn.Module):
 
     def drift(self, t: Tensor, z: Tensor, *covariates: Tensor) -> Tensor:
         """``[..., latent]``, for each of the user's units of time."""
-        # The decay brings a path that strays from the data back to their mean.
-        features = torch.cat([z, *covariates], -1) if covariates else z
-        inside = z.clamp(-_RADIUS, _RADIUS)
-        left, right = self.factors(inside).chunk(2, -1)
-        polynomial = self.mixture(left * right) / _RADIUS
-        learned = (
-            self.field(features) + _RADIUS * polynomial.tanh() - self.logit_decay.sigmoid() * z
+        features, inside = (
+            torch.cat([z, *covariates], -1) if covariates else z,
+            z.clamp(-_RADIUS, _RADIUS),
         )
+        # The decay brings a path that strays from the data back to their mean.
+        learned = self.field(features) - self.logit_decay.sigmoid() * z
+        if self.has_products:
+            left, right = self.factors(inside).chunk(2, -1)
+            learned = (
+                learned
+                + _LIMIT * (self.mixture(torch.cat([inside, left * right], -1)) / _LIMIT).tanh()
+            )
         outside = z - inside
         return (self.speed * learned - 0.5 * outside) / float(self.gap)
 
@@ -135,9 +143,13 @@ class LatentSDE(nn.Module):
         self.field = network(size + covariate_width(data), hidden, 2, size)
         if data.events:
             self.kicks = nn.Parameter(torch.zeros(len(data.events), size))
-        self.factors = nn.Linear(size, 2 * (pairs := min(2 * size, hidden // 2)))
-        self.mixture = nn.Linear(pairs, size, bias=False)
-        nn.init.zeros_(self.mixture.weight)
+        self.has_products = size <= _PRODUCTS_UP_TO
+        if self.has_products:
+            self.factors, self.mixture = (
+                nn.Linear(size, 4 * size),
+                nn.Linear(3 * size, size, bias=False),
+            )
+            nn.init.zeros_(self.mixture.weight)
         self.logit_decay = nn.Parameter(torch.full((size,), -0.5))
         self.readout = nn.Linear(size, channels)
         if self.options["decoder"] == "neural":
