@@ -49,6 +49,7 @@ class _Coordinates(nn.Module):
     def __init__(self, site: Site) -> None:
         super().__init__()
         self.name, self.event_dim = site["name"], site["fn"].event_dim
+        self.labels = site["infer"].get("labels", ())  # replaying a guide replaces the model's
         self.transform = biject_to(site["fn"].support)
         self.frames = [frame for frame in site["cond_indep_stack"] if frame.vectorized]
         if any(frame.name != NAME and frame.size != frame.full_size for frame in self.frames):
@@ -87,7 +88,7 @@ class _Coordinates(nn.Module):
             for frame in self.frames:
                 if frame.name != NAME:
                     plates.enter_context(pyro.plate(frame.name, frame.size, dim=frame.dim))
-            pyro.sample(self.name, drawn(value, share - stretch))
+            pyro.sample(self.name, drawn(value, share - stretch), infer={"labels": self.labels})
 
 
 class GaussianSites(nn.Module):

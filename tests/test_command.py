@@ -61,6 +61,7 @@ def folder(tmp_path_factory):
     result = run("fit", *reading(folder), "--model", "local-level", "--out", folder / "fit")
     assert "Importance sampling" in result.stderr
     found = pd.read_csv(io.StringIO(result.stdout)).set_index("site")
+    assert found.loc["sigma", "name"] == NAME
     assert found.loc["sigma", "q0.05"] < 1 < found.loc["sigma", "q0.95"]
     return folder
 
