@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from pyro_sde.arrays import per_series
 from pyro_sde.dynamics import Diffusion
-from pyro_sde.inference import Objective
+from pyro_sde.inference import Guide, LinearizedGuide, Objective
 from pyro_sde.inference.joint import Program, run_joint
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.renyi import renyi_mean
@@ -90,6 +90,17 @@ class Fit:
         own = set(map(id, self._model_parameters))
         stored = self._parameters.store["params"]
         return {name: x for name, x in self.params.items() if id(stored[name]) in own}
+
+    def linearized(self) -> Fit:
+        """The same fit, but its queries propose paths as ``LinearizedGuide`` does.
+
+        That is slower than a trained encoder, and better on series unlike those it was trained on.
+        """
+        if not isinstance(self.guide, Guide) or self.guide.autoguide:
+            raise ValueError("linearized() needs a ready-made guide, without sites=.")
+        guide = LinearizedGuide(self.model)
+        guide.shared, guide.effects, guide.is_set_up = self.guide.shared, self.guide.effects, True
+        return replace(self, guide=guide)
 
     def posterior(self, draws: int = 1000, *, seed: int | None = None) -> xr.Dataset:
         """Draws of the global sites alone, which is quick."""

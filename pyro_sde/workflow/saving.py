@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable
 from os import PathLike
 from typing import Any
@@ -33,6 +34,7 @@ _OBJECTIVES = {
     for name, x in vars(inference).items()
     if isinstance(x, type) and issubclass(x, Objective) and x is not Objective
 }
+_SPARE = re.compile(r"_gain_scale$|^param\.guide\.(encoders|posteriors)\.")
 _DATA = "times lengths starts values censoring events channels ids indices population layout"
 _RECORDS = ("seed", "losses", "notes", "has_settled", "reads_later_inputs")
 
@@ -135,7 +137,8 @@ def _learned(model: Program, guide: Program) -> Tensors:
 @torch.no_grad()
 def _restore(live: Tensors, saved: Tensors) -> None:
     for name in {*live, *saved}:
-        if name not in live and name.endswith("_gain_scale"):  # EnKO's, which no model makes
+        # EnKO's gain, and an encoder that linearized() has set aside, which nothing here makes.
+        if name not in live and name.startswith("param.") and _SPARE.search(name):
             pyro.param(name.removeprefix("param."), saved[name])
         elif name not in live or name not in saved or live[name].shape != saved[name].shape:
             raise ValueError(f"only one of them has {name!r} in this shape")
