@@ -244,6 +244,11 @@ class TimeSeries:
         return torch.stack([nowhere, *(x != 0 for x in self.events.values())]).any(0)
 
     @property
+    def has_timed_extras(self) -> bool:
+        """Whether rows without measurements can matter, for their events or covariates."""
+        return bool(self.events) or any(isinstance(x, PerTime) for x in self.covariates.values())
+
+    @property
     def listed(self) -> Tensor:
         """``[series, time]``: false on the padding of short series."""
         return torch.arange(self.times.shape[1]) < self.lengths[:, None]
@@ -325,8 +330,7 @@ class TimeSeries:
         if keep_times:
             return cut
         positions = torch.arange(self.times.shape[1])
-        is_timed = any(isinstance(x, PerTime) for x in self.covariates.values())
-        last = ((past if self.events or is_timed else known) * positions).amax(1, keepdim=True)
+        last = ((past if self.has_timed_extras else known) * positions).amax(1, keepdim=True)
         return cut.replace(
             times=self.times.gather(1, positions.minimum(last)),
             events={name: x * past for name, x in self.events.items()},

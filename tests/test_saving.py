@@ -75,10 +75,12 @@ def test_a_new_process_gives_the_same_predictions(tmp_path):
     fit.save(tmp_path / "fit")
     code = (
         "import sys, pyro_sde as sde; fit = sde.load(sys.argv[1]);"
-        "print(sde.tidy(fit.forecast(fit.data, ['2024-04-05'], draws=5)).to_json())"
+        "print(sde.tidy(fit.forecast(fit.data, ['2024-04-05'], draws=5)).to_csv())"
     )
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "fit"], text=True)
-    assert output.strip() == sde.tidy(fit.forecast(table(), ["2024-04-05"], draws=5)).to_json()
+    assert (
+        output.strip() == sde.tidy(fit.forecast(table(), ["2024-04-05"], draws=5)).to_csv().strip()
+    )
 
 
 def test_corrected_draws_and_float64_survive(tmp_path, float64):
@@ -157,6 +159,6 @@ def test_fits_saved_by_earlier_versions_open(path):
     fit, expected = sde.load(path), json.loads(path.with_suffix(".json").read_text())
     assert list(fit.data.ids) == expected["ids"]
     draws = fit.forecast(fit.data, expected["times"], draws=300).x
-    # The expected values are from 4,000 draws, so that other random numbers pass too.
+    # The expected values are from far more draws, so that other random numbers pass too.
     assert (np.abs(draws.mean("draw") - expected["mean"]) < 0.25 * np.array(expected["sd"])).all()
     np.testing.assert_allclose(draws.std("draw"), expected["sd"], rtol=0.25)

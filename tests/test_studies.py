@@ -174,7 +174,8 @@ def test_covariates_follow_their_series_into_subsets_and_other_data():
         covariates = {"speed": sde.PerTime(speeds), "base": bases}
         return sde.TimeSeries([0, 1, 3], np.ones((len(bases), 3, 1)), covariates=covariates)
 
-    fit = untrained(model, make([[1, 1, 1]], [0]))
+    still = sde.TimeSeries([0, 1], [1.0, 1.0], covariates={"speed": [1], "base": [0]})
+    fit = untrained(model, still)  # so that only the other data's speed changes
     other = make([[1, 2, 3], [5, NAN, -1]], [10, 20])
     found = fit.forecast(other[[1, 0]], [2.0, 4.0], draws=1).x.squeeze()
     np.testing.assert_allclose(found, [[30, 34], [13, 18]], atol=1e-4)

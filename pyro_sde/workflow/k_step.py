@@ -7,25 +7,50 @@ import torch
 from torch import Tensor
 
 from pyro_sde.inference.filtering import causal_filter
+from pyro_sde.inference.joint import Program, run_joint
+from pyro_sde.inference.latents import setting
 from pyro_sde.laws import moments, unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
+from pyro_sde.series import TimeSeries
 from pyro_sde.sites import rows_at
 
 from .draws import smoothed_paths
+from .likelihood import parts
 
 if TYPE_CHECKING:
     import pandas as pd
 
-
-def origins(path: Path, proposal: Proposal, causal: bool, draws: int, particles: int) -> Tensor:
-    """``[step, series, draw, state]``: given the data up to each step, or else all of them."""
-    if causal:
-        return causal_filter(path, particles).choose(draws)
-    return smoothed_paths(path, proposal, draws, particles)[0].states
+_ROWS_AT_ONCE = 8000
 
 
-def forecasts(path: Path, states: Tensor, horizon: int) -> Tensor:
+@torch.no_grad()
+def predict(
+    model: Program,
+    guide: Program,
+    data: TimeSeries,
+    horizon: int,
+    causal: bool,
+    draws: int,
+    particles: int,
+) -> Tensor:
+    """As ``_forecasts``, from states given the data up to each origin, or else all of them."""
+
+    def run(path: Path, proposal: Proposal) -> Tensor:
+        if causal:
+            return _forecasts(path, causal_filter(path, particles).choose(draws), horizon)
+        return _forecasts(path, smoothed_paths(path, proposal, draws, particles)[0].states, horizon)
+
+    shared, rows, found = parts(guide)[0], data.times.shape[1], []
+    with setting(shared, pinned=shared and shared.loc):
+        for index in torch.arange(len(data)).split(max(1, _ROWS_AT_ONCE // rows)):
+            paths = run_joint(model, guide, run, data[index]).paths
+            means = torch.stack([x for _, x in paths]).nanmean(0)
+            found.append(torch.nn.functional.pad(means, (0, 0, 0, rows - means.shape[2])))
+    return torch.cat(found, 1)
+
+
+def _forecasts(path: Path, states: Tensor, horizon: int) -> Tensor:
     """``[k, series, origin, channel]``: the mean of the row ``k + 1`` after each origin's row.
 
     One pass of the solver restarts at every ``horizon``-th row, and so serves all those origins.
@@ -60,7 +85,7 @@ def k_step_scores(predicted: np.ndarray, values: np.ndarray, first: int = 0) -> 
     """Equations 4 and 5 of the EnKO paper, over the observed origins from row ``first`` on.
 
     Args:
-        predicted: As ``forecasts`` gives it.
+        predicted: As ``predict`` gives it.
         values: ``[series, time, channel]``.
 
     Returns:

@@ -11,16 +11,13 @@ from typing import TYPE_CHECKING, Any
 import pyro
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from pyro_sde.arrays import per_series
 from pyro_sde.dynamics import Diffusion
 from pyro_sde.inference import Guide, LinearizedGuide, Objective
-from pyro_sde.inference.joint import Program, run_joint
+from pyro_sde.inference.joint import Program
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.renyi import renyi_mean
-from pyro_sde.paths import Path
-from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 
 from . import diagnostics
@@ -159,7 +156,7 @@ class Fit:
     ) -> xr.Dataset:
         """Draws of every site at ``times``, given only the data up to ``origin``.
 
-        ``origin`` is a number, or one for each series. By default it is just before the first of
+        ``origin`` is a time, or one for each series. By default it is just before the first of
         ``times``. Later data are cut off before anything reads them, but later covariates and
         events count as known.
         """
@@ -176,7 +173,7 @@ class Fit:
         origin = latest if origin is None else origin
         if (origin > first).any():
             raise ValueError("times must not be before origin. For earlier times, use smooth().")
-        data = data.until(origin, keep_times=self.reads_later_inputs or bool(data.events))
+        data = data.until(origin, keep_times=self.reads_later_inputs or data.has_timed_extras)
         with self._query(seed), self._refitted(data):
             found = self._sampler(draws, particles).smooth(data, grid, particles)
         return to_dataset(found, data, grid, lengths)
@@ -256,28 +253,18 @@ class Fit:
         ``causal``, forecasts start from smoothed states, which have seen their targets: that is the
         EnKO paper's score, and no test of forecasting. Global sites are held at their centre.
         """
-        from . import k_step
+        from .k_step import k_step_scores, predict
 
-        data, (shared, effects) = self._adopt(data), parts(self.guide)
-        if effects or not 0 <= first < data.times.shape[1] - horizon or horizon < 1:
+        data = self._adopt(data)
+        if parts(self.guide)[1] or horizon < 1 or not 0 <= first < data.times.shape[1] - horizon:
             raise ValueError(
                 "k_step needs a model without random effects, and more rows than first + horizon. "
                 "Otherwise use backtest()."
             )
-
-        def run(path: Path, proposal: Proposal) -> Tensor:
-            size = particles or (512 if causal else 16)
-            return k_step.forecasts(
-                path, k_step.origins(path, proposal, causal, draws, size), horizon
-            )
-
-        found = []
-        with self._query(seed), torch.no_grad(), setting(shared, pinned=shared and shared.loc):
-            for index in torch.arange(len(data)).split(max(1, 8000 // data.times.shape[1])):
-                paths = run_joint(self.model, self.guide, run, part := data[index]).paths
-                means = torch.stack([x for _, x in paths]).nanmean(0)
-                found.append(pad(means, (0, 0, 0, data.times.shape[1] - part.times.shape[1])))
-        return k_step.k_step_scores(torch.cat(found, 1).numpy(), data.values.numpy(), first)
+        particles = particles or (512 if causal else 16)
+        with self._query(seed):
+            found = predict(self.model, self.guide, data, horizon, causal, draws, particles)
+        return k_step_scores(found.numpy(), data.values.numpy(), first)
 
     def drift(self, z: Any, t: float = 0.0, **options: Any) -> xr.DataArray:
         """The drift at the states ``z`` ``[point, state]``, for each of the user's units of time.

@@ -81,6 +81,8 @@ def step_error(
             if not leaves:
                 return [torch.tensor([Laplace().loss(model, guide, data) / 2])]
             loss = Laplace().differentiable_loss(model, guide, data)
+        if not loss.requires_grad:
+            return [torch.zeros_like(x) for x in leaves]
         return list(torch.autograd.grad(loss, leaves, materialize_grads=True))
 
     def in_deviations(root: Tensor, gradient: Tensor) -> Tensor:
