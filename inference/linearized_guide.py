@@ -31,7 +31,12 @@ class LinearizedGuide(Guide):
     differentiates_model = True
 
     def propose(self, path: Path) -> Proposal:
-        return linearize(path)[1] if path.is_random else Proposal()
+        return linearized_proposal(path)
+
+
+def linearized_proposal(path: Path) -> Proposal:
+    """A path that its sites determine has nothing to propose, and is not linearised."""
+    return linearize(path)[1] if path.is_random else Proposal()
 
 
 class InformationProposal(PotentialProposal):

@@ -85,10 +85,7 @@ def _check_full_rank(path: Path) -> None:
             "PSVO needs measurement noise, since its candidates must have a density in every "
             "direction. Use FIVO for exact observations."
         )
-    with torch.no_grad(), unvalidated():
-        factor = path.unit_step().matrix
-    factor = torch.nn.functional.normalize(factor.nan_to_num(), dim=-1, eps=1e-30)
-    if torch.linalg.matrix_rank(factor).max() < path.state_size:
+    if not path.has_noise_in():
         raise ValueError(
             f"PSVO needs noise in every direction of {path.name!r}, or no candidate could lead to "
             "the state after it. Use FIVO for a zero or rank-deficient diffusion."

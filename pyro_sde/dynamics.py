@@ -12,7 +12,7 @@ from torch.distributions.transforms import identity_transform
 
 from .engine import Tensors
 from .exact import pinned
-from .inputs import PREFIX, Bound
+from .inputs import MEMORY, Bound
 from .laws import Law, log_normal_ratio, unvalidated
 from .positive import Positive
 from .probe import Probe
@@ -213,10 +213,8 @@ class Diffusion(Dynamics):
             for arms in (factor * reach, factor * -reach)
         )
         factor = factor + (ahead - behind) * (dt / (4 * reach)).unsqueeze(-1)
-        return (ahead + behind).mean(-1) / 2, factor[..., 0] if factor.shape[1:] == (
-            1,
-            1,
-        ) else factor
+        is_scalar = factor.shape[1:] == (1, 1)
+        return (ahead + behind).mean(-1) / 2, factor[..., 0] if is_scalar else factor
 
     def advance(
         self, z: Tensor, step: Tensors, proposal: Proposal, nudge: Tensor | None = None
@@ -313,7 +311,7 @@ class Chain(Dynamics):
             origin = self.transform(self.transform.inv(z) + nudge)
             recalled = self.recall(origin, step)
         if proposal.source is not None:
-            memory = {key: x for key, x in recalled.items() if key == PREFIX + "h"}
+            memory = {key: x for key, x in recalled.items() if key == MEMORY}
             base = proposal.source.dynamics.flow(origin, guide_inputs(step) | memory)
         elif nudge is not None:
             base = self.flow(origin, recalled)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from .laws import LOG_ROOT_TWO_PI, Law, cholesky, matvec, solve_lower, unvalidated
+from .laws import LOG_ROOT_TWO_PI, Law, cholesky, matvec, solve_lower
 from .proposals import Tilt, Tilted, apply_tilt
 
 if TYPE_CHECKING:
@@ -97,10 +97,7 @@ def targets(path: "Path") -> Targets | None:
 
 
 def _check_noisy(path: "Path", coordinates: Tensor) -> None:
-    with torch.no_grad(), unvalidated():
-        factor = path.unit_step().matrix[:, coordinates].nan_to_num()
-    factor = torch.nn.functional.normalize(factor, dim=-1, eps=1e-30)
-    if torch.linalg.matrix_rank(factor).max() < coordinates.sum():
+    if not path.has_noise_in(coordinates):
         raise ValueError(
             f"A coordinate of {path.name!r} that is observed exactly needs noise of its own, or no "
             "step could hit its values. Give it diffusion, or allow measurement noise."

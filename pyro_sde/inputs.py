@@ -14,6 +14,7 @@ from .grid import Grid, first_from, take
 from .series import TimeSeries
 
 PREFIX = "input."
+MEMORY = PREFIX + "h"  # a recurrent chain's, which its functions take like an input
 
 
 def check_inputs(inputs: Mapping[str, Any], data: TimeSeries) -> dict[str, Tensor | PerTime]:

@@ -8,13 +8,11 @@ from torch import Tensor
 from .dynamics import Chain
 from .emission import Emission
 from .engine import Tensors
-from .inputs import PREFIX, Bound
+from .inputs import MEMORY, Bound
 from .laws import Law
 from .probe import Probe
 from .processes import Markov
 from .proposals import Draw, Proposal
-
-H = PREFIX + "h"
 
 
 class Recurrent(Chain):
@@ -35,10 +33,10 @@ class Recurrent(Chain):
         super().__init__(process, inputs, probe, jump)
         assert process.memory is not None
         self.remember = process.memory
-        self.sizes = [probe.z.shape[1], probe.step[H].shape[1], probe.step["fed"].shape[1]]
+        self.sizes = [probe.z.shape[1], probe.step[MEMORY].shape[1], probe.step["fed"].shape[1]]
         with torch.no_grad():
-            found = self.remember(probe.step[H], probe.z, probe.step["fed"].nan_to_num())
-        if getattr(found, "shape", None) != probe.step[H].shape:
+            found = self.remember(probe.step[MEMORY], probe.z, probe.step["fed"].nan_to_num())
+        if getattr(found, "shape", None) != probe.step[MEMORY].shape:
             raise ValueError(
                 f"memory(h, z, x) must give a tensor shaped like h, [batch, {self.sizes[1]}]."
             )
@@ -46,14 +44,14 @@ class Recurrent(Chain):
     def begin(self, z: Tensor, inputs: Tensors) -> Tensor:
         if z.shape[-1] > self.sizes[0]:
             return z
-        h = inputs[H][0].expand(*z.shape[:2], -1)
+        h = inputs[MEMORY][0].expand(*z.shape[:2], -1)
         return torch.cat([z, h, z.new_full((*z.shape[:2], self.sizes[2]), torch.nan)], -1)
 
     def unpack(self, state: Tensor, step: Tensors) -> tuple[Tensor, Tensors]:
         if state.shape[-1] == self.sizes[0]:
             return state, step
         z, h, _ = state.split(self.sizes, -1)
-        return z, step | {H: h}
+        return z, step | {MEMORY: h}
 
     def drawn(self, state: Tensor) -> Tensor | None:
         return state[..., -self.sizes[2] :] if state.shape[-1] > self.sizes[0] else None
@@ -62,7 +60,9 @@ class Recurrent(Chain):
         if "x" not in step:
             return step
         return step | {
-            H: torch.where(step["dt"] > 0, self.remember(step[H], z, step["x"]), step[H])
+            MEMORY: torch.where(
+                step["dt"] > 0, self.remember(step[MEMORY], z, step["x"]), step[MEMORY]
+            )
         }
 
     def _opened(self, state: Tensor, step: Tensors) -> tuple[Tensor, Tensors]:
@@ -88,4 +88,4 @@ class Recurrent(Chain):
         x = torch.full_like(step["fed"], torch.nan)
         if spare.shape[-1]:
             x = self.emission.draw(draw.state, step, spare)
-        return draw._replace(state=torch.cat([draw.state, step[H], x], -1))
+        return draw._replace(state=torch.cat([draw.state, step[MEMORY], x], -1))

@@ -194,11 +194,15 @@ class Path:
         other.inputs = other.inputs_on(other.grid)
         return other
 
-    def unit_step(self) -> Law:
-        """The law of a step of the full length, from the probe's states."""
+    def has_noise_in(self, coordinates: Tensor | slice = slice(None)) -> bool:
+        """Whether a step's noise reaches every direction among these coordinates of the state."""
         probe = self.dynamics.probe
         dt = torch.full_like(probe.step["dt"], self.dt)
-        return self.dynamics.flow(probe.z, probe.step | {"dt": dt, "root_dt": dt.sqrt()})
+        with torch.no_grad(), unvalidated():
+            law = self.dynamics.flow(probe.z, probe.step | {"dt": dt, "root_dt": dt.sqrt()})
+        rows = law.matrix[:, coordinates].nan_to_num()
+        rows = torch.nn.functional.normalize(rows, dim=-1, eps=1e-30)
+        return bool(torch.linalg.matrix_rank(rows).max() >= rows.shape[1])
 
     def draw_noise(
         self, particles: int, grid: Grid | None = None, simulates: bool = False

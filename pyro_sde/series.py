@@ -200,7 +200,7 @@ class TimeSeries:
         """
         if not 1 <= count <= 1_000_000 or not (step is None or 0 < step < torch.inf):
             raise ValueError("count must be from 1 to 1,000,000, and step a positive number.")
-        last = self.times.where(self.observed, self.starts[:, None]).amax(1)
+        last = self.ends
         times = last[:, None] + (step or self.scales.typical_gap) * torch.arange(1, count + 1).to(
             last
         )
@@ -208,6 +208,11 @@ class TimeSeries:
             return times
         working = None if step else self.clock.working_days(self.times, last, count)
         return self.clock.moments(times) if working is None else working
+
+    def time_of(self, count: Tensor) -> Tensor:
+        """``[series]``: the time of each series' observation number ``count``, from 1."""
+        rows = (self.observed.cumsum(1) < count[:, None]).sum(1, keepdim=True)
+        return self.times.gather(1, rows.minimum(self.lengths[:, None] - 1))[:, 0]
 
     def as_times(self, times: Any) -> Any:
         """Dates or durations as the numbers that ``self.times`` would hold."""
@@ -236,6 +241,11 @@ class TimeSeries:
     def observed(self) -> Tensor:
         """``[series, time]``: where any channel was observed."""
         return self.mask.any(-1)
+
+    @property
+    def ends(self) -> Tensor:
+        """``[series]``: the time of each series' last observation, or without one, its start."""
+        return self.times.where(self.observed, self.starts[:, None]).amax(1)
 
     @property
     def eventful(self) -> Tensor:

@@ -11,7 +11,7 @@ from pyro_sde.inference import Objective
 from pyro_sde.inference.joint import Program
 from pyro_sde.series import TimeSeries
 
-from .scores import baselines, rolling, score, time_of
+from .scores import baselines, rolling, score
 from .training import fit
 
 
@@ -48,7 +48,7 @@ def compare(
     if not 0 < train < 1:
         raise ValueError(f"train must lie between 0 and 1, not {train}.")
     first = (train * data.observed.sum(1)).floor().long().clamp(min=1)
-    tasks, training = rolling(data, first, origins, horizon), data.until(time_of(data, first))
+    tasks, training = rolling(data, first, origins, horizon), data.until(data.time_of(first))
     held_out = int(data.mask.sum() - training.mask.sum())
     if not isinstance(models, Mapping):
         models = {getattr(models, "__name__", type(models).__name__): models}

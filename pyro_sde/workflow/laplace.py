@@ -8,7 +8,7 @@ from torch import Tensor
 from pyro_sde.inference import NonFiniteError, Objective
 from pyro_sde.inference.joint import Program
 from pyro_sde.inference.latents import setting
-from pyro_sde.inference.linearized_guide import linearize
+from pyro_sde.inference.linearized_guide import linearized_proposal
 from pyro_sde.inference.loop import Noise, run_particles
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
@@ -28,8 +28,7 @@ class Laplace(Objective):
 
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
         still = Noise(*map(torch.zeros_like, Noise.draw(path, 1)))
-        proposal = linearize(path)[1] if path.is_random else Proposal()
-        return run_particles(path, proposal, still).log_weights().sum(0)[:, 0]
+        return run_particles(path, linearized_proposal(path), still).log_weights().sum(0)[:, 0]
 
 
 def inverse_root(hessian: Tensor) -> Tensor:

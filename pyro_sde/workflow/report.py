@@ -102,12 +102,11 @@ def _listed(names: Any) -> str:
 
 def _between(data: TimeSeries) -> list[torch.Tensor]:
     """Each series' own times up to its last observation, and enough others for a smooth curve."""
-    lasts = data.times.where(data.observed, data.starts[:, None]).amax(1)
     return [
         torch.cat(
             [own[own <= last], torch.linspace(own[0], last, _TIMES, dtype=own.dtype)]
         ).unique()
-        for own, last in zip(data.times, lasts, strict=True)
+        for own, last in zip(data.times, data.ends, strict=True)
     ]
 
 

@@ -65,12 +65,6 @@ class Task(NamedTuple):
         return (level + slope * (take(times, self.rows) - centre))[None].numpy()
 
 
-def time_of(data: TimeSeries, count: Tensor) -> Tensor:
-    """``[series]``: the time of each series' observation number ``count``, from 1."""
-    rows = (data.observed.cumsum(1) < count[:, None]).sum(1, keepdim=True)
-    return data.times.gather(1, rows.minimum(data.lengths[:, None] - 1))[:, 0]
-
-
 def rolling(data: TimeSeries, first: Tensor, origins: int, horizon: int) -> list[Task]:
     """Up to ``origins`` origins, spread from each series' observation number ``first`` on."""
     if min(origins, horizon) < 1:
@@ -78,7 +72,7 @@ def rolling(data: TimeSeries, first: Tensor, origins: int, horizon: int) -> list
     room = (data.observed.sum(1) - horizon - first).clamp(min=0)
     tasks, previous = [], torch.full((len(data),), -torch.inf)
     for share in torch.linspace(0, 1, min(origins, int(room.max()) + 1)):
-        origin = time_of(data, first + (share * room).round())
+        origin = data.time_of(first + (share * room).round())
         # A short series has fewer origins, and none is counted twice.
         fresh, previous = origin.masked_fill(origin == previous, torch.inf), origin
         if (data.observed & (data.times > fresh[:, None])).any():

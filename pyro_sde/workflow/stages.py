@@ -48,13 +48,12 @@ class Stages:
     def approach(self, paths: list[Path]) -> None:
         """Fit ever longer beginnings first: an ODE over many cycles has a mode for each phase."""
         fit, data = self.fit, self.fit.data
-        counts = data.observed.cumsum(1)
-        is_long = counts[:, -1].median() >= 16
+        counts = data.observed.sum(1)
+        is_long = counts.median() >= 16
         if self.pace.steps or not is_long or all(path.dynamics.noise_size for path in paths):
             return
         for share in (0.3, 0.6):
-            rows = (counts < (share * counts[:, -1:]).ceil()).sum(1, keepdim=True)
-            beginning = data.until(data.times.gather(1, rows)[:, 0])
+            beginning = data.until(data.time_of((share * counts).ceil()))
             pace = replace(self.pace, steps=4 * self.pace.window)
             train(fit.objective, fit.model, fit.guide, beginning, self.parameters.trainable, pace)
 

@@ -80,8 +80,11 @@ def _read(table: Path, reading: dict[str, Any]) -> sde.TimeSeries:
 def _open(
     saved: Path, table: Path | None, model: str | None, seed: int, reading: dict[str, Any]
 ) -> tuple[sde.Fit, sde.TimeSeries]:
-    with default_dtype(archive.read(saved)["data"]["values"].dtype):  # for the file's own tensors
-        found = sde.load(saved, model_named(model) if model else None)
+    program = None
+    if model:  # the tensors that its file makes must be of the fit's kind
+        with default_dtype(archive.read(saved)["data"]["values"].dtype):
+            program = model_named(model)
+    found = sde.load(saved, program)
     found.seed, layout = seed, found.data.layout
     if table is None:
         return found, found.data
