@@ -115,13 +115,13 @@ class ODEGRU(nn.Module):
 
         has_begun = present.flip(1).cumsum(1).flip(1) > 0
         columns = {"present": present, "t": times[:, 1:], "dt": -times.diff() * has_begun}
-        inputs = {key: for_scan(x[..., None]).flip(0) for key, x in columns.items()}
+        inputs = {key: for_scan(x[..., None]) for key, x in columns.items()}
         inputs |= {
-            "read": for_scan(self.cell.read(values)).flip(0),
+            "read": for_scan(self.cell.read(values)),
             "context": context[None, :, None],
         }
         zeros = values.new_zeros(len(values), 1, self.state)
-        h = scan(step, {"h": torch.cat([zeros, zeros + 1], -1)}, inputs)[0]["h"][:, 0]
+        h = scan(step, {"h": torch.cat([zeros, zeros + 1], -1)}, inputs, reverse=True)[0]["h"][:, 0]
         return h[:, : self.state], h[:, self.state :].abs()
 
 

@@ -158,7 +158,7 @@ class Linearization:
             "pull": torch.zeros_like(slope[:, :1]),
             "gained": torch.zeros_like(slope[:, :1, 0]),
         }
-        last, found = scan(step, carry, {key: for_scan(x).flip(0) for key, x in inputs.items()})
+        last, found = scan(step, carry, {k: for_scan(x) for k, x in inputs.items()}, reverse=True)
         factor, used = self.first_factor, reference.first_noise.double()
         precision, pull = (
             factor.mT @ last["precision"][:, 0] @ factor,
@@ -170,7 +170,7 @@ class Linearization:
         start = {"precision": precision, "pull": pull + matvec(precision, used)}
         return (
             start,
-            {key: x.squeeze(2).flip(0).transpose(0, 1) for key, x in found.items()},
+            {key: x.squeeze(2).transpose(0, 1) for key, x in found.items()},
             gained.detach(),
         )
 

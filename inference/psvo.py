@@ -216,7 +216,7 @@ def _simulate_backwards(path: Path, inputs: Tensors, paths: int, size: int, beta
         "z": inputs["mean"][-1].detach().expand(-1, paths * size, -1),
         "log_weight": torch.zeros(series, paths * size, dtype=path.dtype),
     }
-    last, _ = scan(step, carry, {key: x.flip(0) for key, x in inputs.items()}, size)
+    last, _ = scan(step, carry, inputs, size, reverse=True)
     log_weight, free = last["log_weight"][:, ::size], last["z"][:, ::size].transpose(0, 1)
     if path.initial is None:
         return log_weight

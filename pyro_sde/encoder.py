@@ -35,10 +35,7 @@ class BackwardGRU(nn.Module):
             h = torch.where(inputs["present"], candidate + keep * (h - candidate), h)
             return {"h": h}, {"h": h}
 
-        x = for_scan(features).flip(0).contiguous()
-        inputs = {
-            "x": self.read(x) if read_ahead else x,
-            "present": for_scan(present[..., None]).flip(0),
-        }
+        x = for_scan(self.read(features) if read_ahead else features)
+        inputs = {"x": x, "present": for_scan(present[..., None])}
         first = features.new_zeros(len(features), 1, self.recur.in_features)
-        return scan(step, {"h": first}, inputs)[1]["h"].squeeze(2).flip(0).transpose(0, 1)
+        return scan(step, {"h": first}, inputs, reverse=True)[1]["h"].squeeze(2).transpose(0, 1)

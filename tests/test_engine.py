@@ -22,6 +22,7 @@ from pyro_sde.engine import (
     ensemble_sum,
     ensemble_take,
     jit,
+    machine,
     scan,
 )
 
@@ -317,8 +318,8 @@ def test_what_cannot_compile_runs_eagerly_and_says_why_once(function, cause):
 
 
 def test_generic_processor(monkeypatch):
-    jit.host()
-    monkeypatch.setattr(jit, "host", lambda: jit.Target("generic", ""))
+    machine.host()
+    monkeypatch.setattr(machine, "host", lambda: machine.Target("generic", ""))
     monkeypatch.setattr(compiled, "_kernels", {})
     check_function(lambda z, x, w: SAME_SHAPE["wide"](z, x, w) + ensemble_sum(x), ensemble=3)
 

@@ -1,10 +1,13 @@
 """``scan`` and its compiler. Knows nothing of SDEs or Pyro; see docs/architecture.md."""
 
 from .ensemble import ensemble_max, ensemble_search, ensemble_sum, ensemble_take
+from .noise import Deferred, normal
 from .record import captured_by
-from .scan import EagerFallbackWarning, Tensors, eager, scan
+from .scan import Digest, EagerFallbackWarning, Tensors, eager, scan
 
 __all__ = [
+    "Deferred",
+    "Digest",
     "EagerFallbackWarning",
     "Tensors",
     "captured_by",
@@ -13,5 +16,6 @@ __all__ = [
     "ensemble_search",
     "ensemble_sum",
     "ensemble_take",
+    "normal",
     "scan",
 ]

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from . import machine
+
+_FLUSH_TO_ZERO = 0x8000
 Integer = str | int  # an i64 value or literal
 
 
@@ -53,9 +56,19 @@ class Vector:
         masks = self.code.masks
         return self.code.select(masks.get(self.name) or masks[self.test("une", 0).name], yes, no)
 
-    def intrinsic(self, name: str, *others: Vector) -> Vector:
+    def intrinsic(self, name: str) -> Vector:
+        return self.call(f"llvm.{name}.v{self.code.lanes}f{self.code.bits}")
+
+    def total(self) -> str:
+        """The sum of the lanes, as a scalar."""
         code = self.code
-        symbol = f"{code.vec} @llvm.{name}.v{code.lanes}f{code.bits}"
+        symbol = f"{code.real} @llvm.vector.reduce.fadd.v{code.lanes}f{code.bits}"
+        code.declarations.add(f"declare {symbol}({code.real}, {code.vec})")
+        return code.emit(f"call reassoc {symbol}({code.real} -0.0, {code.vec} {self.name})")
+
+    def call(self, name: str, *others: Vector) -> Vector:
+        code = self.code
+        symbol = f"{code.vec} @{name}"
         code.declarations.add(f"declare {symbol}({', '.join([code.vec] * (1 + len(others)))})")
         args = ", ".join(f"{code.vec} {x.name}" for x in (self, *others))
         return code.vector(f"call {symbol}({args})")
@@ -68,15 +81,22 @@ class Vector:
             name = code.pure(f"{instruction} {kind} {name}, splat (i{code.bits} {constant})")
         return code.vector(f"bitcast {kind} {name} to {code.vec}")
 
-    def shuffle(self, lanes: Sequence[int]) -> Vector:
-        code = self.code
-        order = f"<{code.lanes} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
-        return code.vector(f"shufflevector {code.vec} {self.name}, {code.vec} poison, {order}")
+    def shuffle(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
+        """The given lanes, counting through this vector and then ``other``."""
+        code, second = self.code, other.name if other else "poison"
+        return code.vector(
+            f"shufflevector {code.vec} {self.name}, {code.vec} {second}, {lane_list(lanes)}"
+        )
+
+
+def lane_list(lanes: Sequence[int]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
 class Builder:
     def __init__(self, bits: int, lanes: int) -> None:
         self.bits, self.lanes = bits, lanes
+        self.imports: set[str] = set()  # of torch's library
         self.real = {32: "float", 64: "double"}[bits]
         self.vec = f"<{lanes} x {self.real}>"
         self.lines: list[str] = []
@@ -114,9 +134,8 @@ class Builder:
         options = ", ".join(f"{self.vec} {self.lift(x).name}" for x in (yes, no))
         return self.vector(f"select <{self.lanes} x i1> {mask}, {options}")
 
-    def any(self, test: Vector) -> str:
-        """Whether the result of ``Vector.test`` holds in some lane."""
-        bits = self.pure(f"bitcast <{self.lanes} x i1> {self.masks[test.name]} to i{self.lanes}")
+    def any(self, mask: str) -> str:
+        bits = self.pure(f"bitcast <{self.lanes} x i1> {mask} to i{self.lanes}")
         return self.pure(f"icmp ne i{self.lanes} {bits}, 0")
 
     def broadcast(self, scalar: str) -> Vector:
@@ -222,10 +241,24 @@ class Builder:
             )
         return result[0]
 
-    def module(self, parameters: str) -> str:
+    @contextmanager
+    def flushing(self) -> Iterator[None]:
+        """On x86, make subnormal results zero. Each can take as long as a hundred others."""
+        if not machine.host().extension:
+            yield
+            return
+        self.declarations |= {f"declare void @llvm.x86.sse.{x}mxcsr(ptr)" for x in ("st", "ld")}
+        before, during = self.emit("alloca i32"), self.emit("alloca i32")
+        self.lines.append(f"call void @llvm.x86.sse.stmxcsr(ptr {before})")
+        self.write(during, "i32", self.emit(f"or i32 {self.read(before, 'i32')}, {_FLUSH_TO_ZERO}"))
+        self.lines.append(f"call void @llvm.x86.sse.ldmxcsr(ptr {during})")
+        yield
+        self.lines.append(f"call void @llvm.x86.sse.ldmxcsr(ptr {before})")
+
+    def module(self, signature: str) -> str:
         width = self.bits * self.lanes
         attributes = f'nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
-        head = f"define void @kernel({parameters}) {attributes} {{\nentry:"
+        head = f"define internal void {signature} {attributes} {{\nentry:"
         return "\n".join([*sorted(self.declarations), head, *self.lines, "ret void\n}"])
 
 

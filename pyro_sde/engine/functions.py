@@ -1,9 +1,13 @@
 """Elementwise functions on SIMD vectors, with torch's results for NaN and infinity."""
 
+import functools
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
+
+from . import machine
 from .builder import Function, Vector
 
 # ln 2 in two parts; the first is short enough that its multiples are exact.
@@ -46,12 +50,44 @@ def _power_of_two(n: Vector) -> Vector:
     return (n + (2**fraction + bias)).on_bits(("shl", fraction))
 
 
+@functools.cache
+def _fitted(function: Callable[[Any], Any], low: float, high: float, degree: int) -> list[float]:
+    """Near the best polynomial on an interval, which needs fewer terms than Taylor's."""
+    found = np.polynomial.Chebyshev.interpolate(function, degree, [low, high])
+    return list(found.convert(kind=np.polynomial.Polynomial).coef)
+
+
+def _expm1_ratio(r: Any) -> Any:
+    return np.expm1(r) / r
+
+
+def _atanh_ratio(square: Any) -> Any:
+    return 2 * np.arctanh(square**0.5) / square**0.5
+
+
 def _reduced_exp(x: Vector) -> tuple[Vector, Vector]:
     """``n`` and ``p`` with exp(x) = 2ⁿ (1 + p)."""
     n = _nearest(x * math.log2(math.e))
     r = (x - n * _LN2_HIGH) - n * _LN2_LOW
-    degree = 7 if x.code.bits == 32 else 13
-    return n, r * _polynomial(r, [1 / math.factorial(k + 1) for k in range(degree)])
+    if x.code.bits == 32:
+        return n, r * _polynomial(r, _fitted(_expm1_ratio, -0.35, 0.35, 5))
+    return n, r * _polynomial(r, [1 / math.factorial(k + 1) for k in range(13)])
+
+
+def _decay(x: Vector) -> Vector:
+    """exp(−|x|), which cannot overflow. It is 0 in place of a subnormal number."""
+    x, least = -x.intrinsic("fabs"), -_format(x)[1] * math.log(2)
+    n, p = _reduced_exp(x.test("olt", least).where(least, x))
+    scale = _power_of_two(n)
+    return scale * p + scale
+
+
+def _log1p_of_fraction(x: Vector) -> Vector:
+    """For ``x`` from 0 to 1."""
+    s = x / (x + 2)
+    if x.code.bits == 32:
+        return s * _polynomial(s * s, _fitted(_atanh_ratio, 0, 1 / 9, 4))
+    return s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(17)])
 
 
 def _exp(x: Vector) -> Vector:
@@ -105,12 +141,19 @@ def _digamma(x: Vector) -> Vector:
     series = [0, 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12]
     value = value + _log(y) - 0.5 / y - _polynomial(1 / (y * y), series)
     turn = x - x.intrinsic("floor")
-    reflected = value - math.pi / x.code.per_lane("tan", turn * math.pi)
+    reflected = value - math.pi / _from_library("tan", turn * math.pi)
     return negative.where(turn.test("oeq", 0).where(math.nan, reflected), value)
 
 
-def _from_libm(name: str, *args: Vector) -> Vector:
-    return args[0].code.per_lane(name, *args)
+def _from_library(name: str, x: Vector, *others: Vector) -> Vector:
+    """SLEEF's vector function, which torch ships, or else the C library's on each lane."""
+    accuracy = {"erfc": "u15", "fmod": ""}.get(name, "u10")
+    kind = f"{'f' if x.code.bits == 32 else 'd'}{x.code.lanes}"
+    symbol = f"Sleef_{name}{kind}_{accuracy}{machine.host().extension}"
+    if not machine.host().extension or not hasattr(machine.torch_library(), symbol):
+        return x.code.per_lane(name, x, *others)
+    x.code.imports.add(symbol)
+    return x.call(symbol, *others)
 
 
 _LIBM = "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc lgamma pow fmod"
@@ -137,11 +180,13 @@ FUNCTIONS: dict[str, Function] = {
     "round": lambda x: x.intrinsic("rint"),
     "exp": _exp,
     "expm1": lambda x: x.test("ogt", 30).where(_exp(x) - 1, _moderate_expm1(x)),
+    "decay": _decay,
+    "log1p_of_fraction": _log1p_of_fraction,
     "tanh": _tanh,
     "log": _log,
     "log1p": _log1p,
     "log2": lambda x: _log(x) * math.log2(math.e),
     "log10": lambda x: _log(x) * math.log10(math.e),
     "digamma": _digamma,
-    **{name: partial(_from_libm, name) for name in _LIBM.split()},
+    **{name: functools.partial(_from_library, name) for name in _LIBM.split()},
 }

@@ -215,6 +215,11 @@ class Graph:
         places = tuple((strides, offset) for _, strides, offset in parts)
         return self.add("assemble", shape, tuple(value for value, _, _ in parts), places)
 
-    def store(self, value: View) -> Node:
+    def store(self, value: View, varies: Varies = Varies.NEVER) -> Node:
         """A node that holds ``value`` in a buffer of its own."""
-        return self.assemble(value.shape, [(value, dense_strides(value.shape), 0)]).node
+        place = ((dense_strides(value.shape), 0),)
+        return self.add("assemble", value.shape, (value,), place, varies).node
+
+    def per_step(self, value: View) -> Node:
+        """A buffer written at every step, and distinct from every input."""
+        return self.store(value, Varies.BY_STEP)

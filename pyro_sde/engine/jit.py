@@ -9,13 +9,14 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 import torch
 from torch import Tensor
 
+from . import machine
 from .kernel import Source
 
 # What the thread pool calls: runs the kernel on each of a range of its argument lists.
@@ -41,22 +42,6 @@ done:
 """
 
 
-class Target(NamedTuple):
-    cpu: str
-    features: str
-
-    @property
-    def vector_bits(self) -> int:
-        return 512 if "+avx512vl" in self.features else 256
-
-
-@functools.cache
-def host() -> Target:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return Target(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
-
-
 @functools.cache
 def _linker() -> Any:
     return llvm.create_lljit_compiler()
@@ -65,9 +50,7 @@ def _linker() -> Any:
 @functools.cache
 def _parallel_for() -> Any:
     """From torch's stable C interface. Threads of our own would compete with its spinning ones."""
-    files = (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*")
-    library = next(file for file in files if file.suffix in (".so", ".dylib", ".dll"))
-    function = ctypes.CDLL(str(library)).torch_parallel_for
+    function = machine.torch_library().torch_parallel_for
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
     return function
 
@@ -82,44 +65,47 @@ class Kernel:
     def __init__(self, name: str, machine_code: bytes, source: Source) -> None:
         self.source = source
         library = llvm.JITLibraryBuilder().add_object_img(machine_code).add_current_process()
+        for symbol in source.imports:
+            function = getattr(machine.torch_library(), symbol)
+            library.import_symbol(symbol, ctypes.cast(function, ctypes.c_void_p).value)
         self._library = library.export_symbol("entry").link(_linker(), f"{name}-{id(self)}")
 
     def __call__(
         self, arguments: Sequence[int], blocks: int, lanes: int, dtype: torch.dtype
     ) -> Tensor:
-        """Run over all blocks, and return the gradient sums that the source describes."""
+        """Run over all blocks, and return the gradient sums, ``[thread, vector, lane]``."""
         threads = min(torch.get_num_threads(), blocks)
-        scratch = torch.empty(threads, self.source.scratch, lanes, dtype=dtype, device="cpu")
-        sums = scratch[:, self.source.scratch - self.source.summed :].zero_()
+        scratch = machine.allocate((threads, self.source.scratch, lanes), dtype)
+        start, size = scratch.data_ptr(), scratch.stride(0) * dtype.itemsize
         table = (ctypes.c_int64 * len(arguments))(*arguments)
         # A fixed split, so that sums are taken in the same order on every run.
         calls = (ctypes.c_int64 * 4 * threads)()
         for i, call in enumerate(calls):
             first, stop = blocks * i // threads, blocks * (i + 1) // threads
-            call[:] = ctypes.addressof(table), scratch[i].data_ptr(), first, stop
+            call[:] = ctypes.addressof(table), start + i * size, first, stop
         if _parallel_for()(0, threads, 1, self._library["entry"], calls):
             raise RuntimeError("torch could not run the compiled step on its threads.")
-        return sums.sum((0, 2))
+        return scratch[:, self.source.scratch - self.source.summed :]
 
 
-def _compile(text: str, target: Target) -> bytes:
-    machine = llvm.Target.from_default_triple().create_target_machine(
+def _compile(text: str, target: machine.Target) -> bytes:
+    backend = llvm.Target.from_default_triple().create_target_machine(
         cpu=target.cpu, features=target.features, opt=1, reloc="pic", codemodel="small"
     )
     module = llvm.parse_assembly(text + _ENTRY)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple, module.data_layout = backend.triple, str(backend.target_data)
     module.verify()
-    return machine.emit_object(module)
+    return backend.emit_object(module)
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pyro-sde"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "pyro-sde"
     return Path(os.environ.get("PYRO_SDE_CACHE") or default)
 
 
 def load_or_compile(key: str, write_source: Callable[[], Source]) -> Kernel:
     """The kernel for ``key``. The disk only saves time, so its faults are passed over."""
-    target = host()
+    target = machine.host()
     name = hashlib.sha256(_compiler_version() + f"{target} {key}".encode()).hexdigest()
     path = cache_folder() / f"{name}.kernel"
     with contextlib.suppress(OSError):

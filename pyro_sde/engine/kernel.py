@@ -1,29 +1,27 @@
 """Wrap a lowered step in its loops over blocks of rows and over time.
 
-A kernel is ``kernel(arguments, scratch, first_block, stop_block)``. ``arguments`` holds the sizes
-and tables of ``HEADER``, then the address of each source, then the addresses that ``forward`` and
-``backward`` name. The forward kernel saves only the carry; the backward one recomputes each step.
+A kernel is ``kernel(arguments, scratch, first_block, stop_block)``. ``arguments`` holds the items
+of ``HEADER``, then an address and the strides of time and of rows for each source, and for what
+``forward`` and ``backward`` name. The forward kernel saves only the carry; the backward one
+recomputes each step.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from .builder import Builder, Integer
-from .graph import Node, Varies, View, dense_strides
+from .graph import Node, Shape, Varies, View
 from .layout import Packing
-from .loops import Loops
+from .loops import ACCUMULATE, Loops
 from .lower import Lowered
+from .products import QUEUED_STEPS, Product, is_product
 from .routines import ROUTINES
 from .schedule import Schedule
-from .transfer import Transfer
+from .transfer import Memory, Transfer
 
-HEADER = ("steps", "rows", "series", "segments", "table", "members", "history")
-_PARAMETERS = "ptr noalias %arguments, ptr noalias %scratch, i64 %first, i64 %stop"
-# A weight's gradient is an outer product at each step. Adding several steps at once makes it a
-# matrix product, which is limited by arithmetic and not by memory.
-_DEFERRED_STEPS = 8
+HEADER = ("steps", "used_lanes", "table", "members", "history")
+_SIGNATURE = "@kernel(ptr noalias %arguments, ptr noalias %scratch, i64 %first, i64 %stop)"
 
 
 class Plan(NamedTuple):
@@ -41,9 +39,13 @@ class Source(NamedTuple):
     """A kernel's text, and what its caller needs to know."""
 
     text: str
+    imports: list[str]
     scratch: int  # vectors for each thread
-    summed: int  # how many of them, at the end, hold parts of gradients
-    parts: list[tuple[int, tuple[int, ...], tuple[int, ...], int]]  # source, shape, strides, offset
+    summed: int  # how many of them, at the end, hold parts of the captures' gradients
+    # Each part's source, shape, strides and offset among those numbers, and whether it has a last
+    # axis of lanes that is still to be summed.
+    parts: list[tuple[int, Shape, Shape, int, bool]]
+    written: list[int]  # the carries and inputs that have a gradient
 
 
 class _Frame:
@@ -53,30 +55,30 @@ class _Frame:
         self.step, self.plan = step, plan
         self.code = code = Builder(plan.bits, plan.packing.lanes)
         self.schedule = Schedule(step.graph, outputs)
-        self.steps, self.rows, self.series, self.segments = (
-            code.read(code.advance("%arguments", "i64", i), "i64") for i in range(4)
-        )
-        self.table, members, self.history = (self.pointer(i - 3) for i in range(3))
+        self.steps, self.used_lanes = (self.argument(i, "i64") for i in (0, 1))
+        self.table, members, self.history = (self.argument(i, "ptr") for i in (2, 3, 4))
         code.lines.append(f"%members = getelementptr i8, ptr {members}, i64 0")
-        captures = {x: self.pointer(i) for i, x in enumerate(step.sources) if x.kind == "capture"}
+        captures = {x: self.at(i).start for i, x in enumerate(step.sources) if x.kind == "capture"}
         self.loops = Loops(code, self.schedule, captures)
         self.carry = step.sources[: plan.carries]
 
-    def pointer(self, index: int) -> str:
-        return self.code.read(self.code.advance("%arguments", "i64", len(HEADER) + index), "ptr")
+    def argument(self, index: int, kind: str) -> str:
+        return self.code.read(self.code.advance("%arguments", "i64", index), kind)
 
-    def at(self, index: int, node: Node, time: Integer, rows: str) -> str:
-        """The address of one time of a ``[time, rows, feature]`` argument."""
-        stride = self.code.linear((rows, node.size // self.plan.packing.chunks))
-        return self.code.advance(
-            self.pointer(index), self.code.real, self.code.linear((time, stride))
-        )
+    def at(self, index: int, time: Integer = 0) -> Memory:
+        first, code = len(HEADER) + 3 * index, self.code
+        offset = code.linear((time, self.argument(first + 1, "i64")))
+        start = code.advance(self.argument(first, "ptr"), code.real, offset)
+        return Memory(start, self.argument(first + 2, "i64"))
 
-    def buffer(self, shape: tuple[int, ...]) -> Node:
+    def buffer(self, shape: Shape) -> Node:
         """Scratch memory that lasts from step to step."""
         node = self.step.graph.add("input", shape, (), ("buffer", self.schedule.size)).node
         self.schedule.offsets[node] = self.schedule.reserve(node.size)
         return node
+
+    def clear(self, node: Node) -> None:
+        self.loops.copy(node.whole, self.step.graph.lift(0).expand(node.shape))
 
     @contextmanager
     def blocks(self) -> Iterator[Transfer]:
@@ -91,12 +93,9 @@ class _Frame:
         """Read the inputs and compute the nodes that change with time, or those that do not."""
         for i in range(self.plan.carries, len(self.plan.moving)):
             node = self.step.sources[i]
-            if self.plan.moving[i] != moving or node not in self.schedule.used:
-                continue
-            if self.plan.shared[i]:
-                self.transfer.read_series(node, self.at(i, node, time, self.series))
-            else:
-                self.transfer.read_rows(node, self.at(i, node, time, self.rows))
+            if self.plan.moving[i] == moving and node in self.schedule.used:
+                read = self.transfer.read_series if self.plan.shared[i] else self.transfer.read_rows
+                read(node, self.at(i, time))
         for node in self.schedule.order:
             if (node.varies == Varies.BY_STEP) != moving:
                 continue
@@ -118,45 +117,48 @@ class _Frame:
                 )
             saved = code.advance(saved, code.vec, node.size)
 
-
-def _store(value: View) -> Node:
-    """A buffer written at every step, and distinct from every input."""
-    place = ((dense_strides(value.shape), 0),)
-    return value.graph.add("assemble", value.shape, (value,), place, Varies.BY_STEP).node
+    def source(self, summed: int, parts: list, written: list[int]) -> Source:
+        text, imports = self.code.module(_SIGNATURE), sorted(self.code.imports)
+        return Source(text, imports, self.schedule.size, summed, parts, written)
 
 
 def forward(step: Lowered, plan: Plan) -> Source:
     """Further arguments: where to write each result."""
-    results = [_store(view) for view in step.results]
+    results = [step.graph.per_step(view) for view in step.results]
     frame = _Frame(step, plan, results)
     code, first = frame.code, len(step.sources)
     with frame.blocks() as transfer:
         for i, node in enumerate(frame.carry):
-            transfer.read_rows(node, frame.pointer(i))
+            transfer.read_rows(node, frame.at(i))
         with code.loop(0, frame.steps) as time:
             for vector, saved in frame.saved_carry(time) if plan.saves_history else ():
                 code.store(saved, code.load(vector))
             frame.compute(time, moving=True)
             for i, node in list(enumerate(results))[plan.carries :]:
-                transfer.write_rows(node, frame.at(first + i, node, time, frame.rows))
+                transfer.write_rows(node, frame.at(first + i, time))
             for node, result in zip(frame.carry, results, strict=False):
                 frame.loops.copy(node.whole, result.whole)
         for i, node in enumerate(frame.carry):
-            transfer.write_rows(node, frame.pointer(first + i))
-    return Source(code.module(_PARAMETERS), frame.schedule.size, 0, [])
+            transfer.write_rows(node, frame.at(first + i))
+    return frame.source(0, [], [])
 
 
 def _terms(gradient: View) -> list[View]:
     """Split a sum, so that each matrix product in it can be deferred."""
     if gradient.node.kind == "map" and gradient.node.detail in ("add", "copy"):
         terms = [term for arg in gradient.arguments() or () for term in _terms(arg)]
-        if any(map(_is_product, terms)):
+        if any(map(is_product, terms)):
             return terms
     return [gradient]
 
 
-def _is_product(term: View) -> bool:
-    return term.node.kind == "matmul" and len(term.node.shape) == 2 and term.node.size >= 64
+def _accumulator(term: View) -> View:
+    """``term``, summed over the steps in each lane."""
+    node, add = term.node, term.graph.add
+    if node.kind != "matmul":
+        return add("reduce", term.shape, (term,), ACCUMULATE, Varies.BY_STEP)
+    total = add("matmul", node.shape, node.args, ACCUMULATE, Varies.BY_STEP).node
+    return View(total, term.shape, term.strides, term.offset)
 
 
 def backward(step: Lowered, plan: Plan) -> Source:
@@ -164,53 +166,45 @@ def backward(step: Lowered, plan: Plan) -> Source:
 
     An input's gradient is by segment if particles share the input, and otherwise by row.
     """
-    zero, rowwise = step.graph.lift(0), len(plan.moving)
+    graph, rowwise, lanes = step.graph, len(plan.moving), plan.packing.lanes
     gradients = {
-        i: _store(zero.expand(source.shape) if gradient is None else gradient)
-        for i, (source, gradient) in enumerate(
-            zip(step.sources[:rowwise], step.gradients, strict=False)
-        )
-        if gradient is not None or i < plan.carries
+        i: graph.per_step(graph.lift(0).expand(step.sources[i].shape) if x is None else x)
+        for i, x in enumerate(step.gradients[:rowwise])
+        if x is not None or i < plan.carries
     }
-    # Each part of a capture's gradient: the source, the term, and the buffers it is made from.
-    parts: list[tuple[int, View, list[Node]]] = []
-    for i, gradient in list(enumerate(step.gradients))[rowwise:]:
-        for term in _terms(gradient) if gradient else ():
-            if _is_product(term):
-                left, right = term.node.args  # both [n, m, k]; stored as [k, n] and [k, m]
-                parts.append(
-                    (i, term, [_store(left.permute([2, 0])), _store(right.permute([2, 1]))])
-                )
-            else:
-                stored = _store(term)
-                parts.append((i, stored.whole, [stored]))
-    frame = _Frame(step, plan, [*gradients.values(), *(x for *_, made in parts for x in made)])
-    code, loops = frame.code, frame.loops
-    queues = {
-        factor: frame.buffer((_DEFERRED_STEPS, *factor.shape))
-        for _, term, made in parts
-        for factor in made
-        if _is_product(term)
-    }
+    captured = list(enumerate(step.gradients))[rowwise:]
+    terms = [(i, term) for i, x in captured if x is not None for term in _terms(x)]
+    products = [(i, Product(term, lanes)) for i, term in terms if is_product(term)]
+    sums = [(i, _accumulator(term)) for i, term in terms if not is_product(term)]
+    factors = [x for _, product in products for x in product.factors]
+    frame = _Frame(step, plan, [*gradients.values(), *factors, *(x.node for _, x in sums)])
+    code, loops, schedule = frame.code, frame.loops, frame.schedule
     totals = {i: frame.buffer(x.shape) for i, x in gradients.items() if not plan.moving[i]}
-    start_of_sums = frame.schedule.size
-    sums = [frame.buffer(term.node.shape) for _, term, _ in parts]
+    for _, product in products:
+        product.place(frame.buffer)
+
+    start, parts = schedule.size, []
+    for i, product in products:
+        total, shape, strides = product.place_sum(frame.buffer)
+        parts.append((i, shape, strides, (schedule.offsets[total] - start) * lanes, False))
+    for node in dict.fromkeys(x.node for _, x in sums):
+        schedule.offsets[node] = schedule.reserve(node.size)
+    for i, x in sums:
+        parts.append((i, x.shape, x.strides, x.offset + schedule.offsets[x.node] - start, True))
+    summed = graph.add("input", (schedule.size - start,), (), "sums").node
+    schedule.offsets[summed] = start
+
     first_cotangent = len(step.sources)
     first_gradient = first_cotangent + len(step.results)
 
-    def write_gradient(i: int, node: Node, time: Integer) -> None:
-        if plan.shared[i]:
-            frame.transfer.add_segments(
-                node, frame.at(first_gradient + i, node, time, frame.segments)
-            )
-        else:
-            frame.transfer.write_rows(node, frame.at(first_gradient + i, node, time, frame.rows))
+    def write_gradient(i: int, node: Node, time: Integer = 0) -> None:
+        write = frame.transfer.add_segments if plan.shared[i] else frame.transfer.write_rows
+        write(node, frame.at(first_gradient + i, time))
 
     def read_cotangents(indices: range, time: Integer) -> None:
         for i in indices:
-            if node := step.cotangents[i]:
-                memory = frame.at(first_cotangent + i, node, time, frame.rows)
-                frame.transfer.read_rows(node, memory, zero_spare=True)
+            if (node := step.cotangents[i]) and (i < plan.carries or node in schedule.used):
+                frame.transfer.read_rows(node, frame.at(first_cotangent + i, time), zero_spare=True)
 
     def one_step(time: Integer, place: str) -> None:
         for vector, saved in frame.saved_carry(time):
@@ -224,41 +218,24 @@ def backward(step: Lowered, plan: Plan) -> Source:
                 loops.copy(totals[i].whole, node.whole, accumulate=True)
             else:
                 write_gradient(i, node, time)
-        for factor, queue in queues.items():
-            slot = code.advance(loops.buffer(queue), code.vec, code.linear((place, factor.size)))
-            for [j] in loops.points([factor.size]):
-                value = code.load(code.advance(loops.buffer(factor), code.vec, *j))
-                code.store(code.advance(slot, code.vec, *j), value)
-        for (_, term, _), total in zip(parts, sums, strict=True):
-            if not _is_product(term):
-                loops.copy(total.whole, term, accumulate=True)
-
-    def add_products(count: Integer) -> None:
-        for (_, term, made), total in zip(parts, sums, strict=True):
-            if _is_product(term):
-                (n, m), k = total.shape, made[0].shape[0]
-                left = View(queues[made[0]], (n, m, _DEFERRED_STEPS * k), (1, 0, n))
-                right = View(queues[made[1]], left.shape, (0, 1, m))
-                loops.contract(total.whole, "add", [left, right], [code.linear((count, k))], True)
+        for _, product in products:
+            product.enqueue(loops, place)
 
     carried = [node for node in step.cotangents[: plan.carries] if node]
-    with frame.blocks() as transfer:
+    if summed.size:
+        frame.clear(summed)
+    # A particle of little weight has subnormal gradients.
+    with code.flushing(), frame.blocks():
         read_cotangents(range(plan.carries), 0)
         for total in totals.values():
-            loops.copy(total.whole, zero.expand(total.shape))
-        with code.loop(0, frame.steps, _DEFERRED_STEPS) as done:
+            frame.clear(total)
+        with code.loop(0, frame.steps, QUEUED_STEPS) as done:
             remaining = code.integer("sub", frame.steps, done)
-            count = code.minimum(remaining, _DEFERRED_STEPS)
+            count = code.minimum(remaining, QUEUED_STEPS)
             with code.loop(0, count) as place:
                 one_step(code.linear((remaining, 1), (place, -1), (-1, 1)), place)
-            add_products(count)
-        for i, node in enumerate(carried):
-            transfer.write_rows(node, frame.pointer(first_gradient + i))
-        for i, total in totals.items():
-            write_gradient(i, total, 0)
-    found = [
-        (i, term.shape, term.strides, term.offset + frame.schedule.offsets[total] - start_of_sums)
-        for (i, term, _), total in zip(parts, sums, strict=True)
-    ]
-    summed = sum(math.prod(total.shape) for total in sums)
-    return Source(code.module(_PARAMETERS), frame.schedule.size, summed, found)
+            for _, product in products:
+                product.add(loops, count, frame.used_lanes)
+        for i, node in [*enumerate(carried), *totals.items()]:
+            write_gradient(i, node)
+    return frame.source(summed.size, parts, list(gradients))

@@ -10,6 +10,7 @@ from .functions import FUNCTIONS
 from .graph import Node, Shape, View
 from .schedule import Schedule
 
+ACCUMULATE = "accumulate"  # in place of a reduction's function: add to what the buffer holds
 _IDENTITY = {"add": 0.0, "mul": 1.0, "maximum": -math.inf, "minimum": math.inf}
 
 
@@ -125,7 +126,7 @@ class Loops:
 
     def _tile(self, shape: Shape, factors: Sequence[View]) -> list[int]:
         """The tile that fits the registers with the least loading and waiting."""
-        registers = 16 if self.code.bits * self.code.lanes == 512 else 12
+        registers = 24 if self.code.bits * self.code.lanes == 512 else 12
 
         def cost(widths: tuple[int, ...]) -> float:
             loads = sum(
@@ -138,7 +139,7 @@ class Loops:
             # Below eight independent sums, each waits for the one before.
             return count * (max(loads, math.prod(widths), 8) + 2)
 
-        options = itertools.product(*(range(1, min(n, registers) + 1) for n in shape[-2:]))
+        options = itertools.product(*(range(1, min(n, registers, 16) + 1) for n in shape[-2:]))
         best = min((w for w in options if math.prod(w) <= registers), key=cost)
         return [*[1] * (len(shape) - 2), *best]
 
@@ -152,4 +153,6 @@ class Loops:
                 self.copy(View(node, part.shape, strides, offset), part)
         else:
             over = node.args[0].shape[len(node.shape) :]
-            self.contract(node.whole, str(node.detail), node.args, over)
+            adds_to = node.detail == ACCUMULATE
+            function = "add" if adds_to else str(node.detail)
+            self.contract(node.whole, function, node.args, over, adds_to)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Tensors = dict[str, Tensor]
@@ -55,6 +54,13 @@ class Record:
     calls: tuple[Call, ...]
     results: tuple[int, ...]  # the next carry, then the outputs
     overrides_gradient: bool
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.carry, self.inputs, self.captures, self.calls, self.results))
 
 
 class Recording(NamedTuple):
@@ -162,8 +168,6 @@ def signature(tensor: Tensor) -> Signature:
 def record_step(step: Step, carry: Tensors, inputs: Tensors) -> Recording:
     """Run ``step`` once on example rows."""
     examples = [*carry.values(), *inputs.values()]
-    if torch.jit.is_tracing() or any(type(x) is not Tensor for x in examples):
-        raise Traced
     with _Recorder(examples) as recorder:
         following, outputs = step(carry, inputs)
     results = [*(following[name] for name in carry), *outputs.values()]
@@ -196,13 +200,3 @@ def captured_by(function: Callable[[Tensor], object], argument: Tensor) -> list[
     with _Recorder([argument]) as recorder:
         function(argument)
     return [recorder.tensors[i] for i in recorder.captured]
-
-
-class ExportGuard(TorchFunctionMode):
-    """Refuses values that leave torch: a record would take what comes back for a constant."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_"):
-            raise Unsupported(f"Tensor.{name} takes values out of torch")
-        return func(*args, **(kwargs or {}))

@@ -114,7 +114,7 @@ def exchange(loops: Loops, node: Node, packing: Packing) -> None:
         # Most steps of a filter resample nothing, and then a lane keeps its own values.
         places = ", ".join(f"{code.real} {lane % packing.width}.0" for lane in range(code.lanes))
         own = Vector(code, f"<{places}>") + code.to_real(code.linear((chunk.counter, code.lanes)))
-        moves = code.any(wanted.test("une", own))
+        moves = code.any(code.masks[wanted.test("une", own).name])
         with code.when(code.pure(f"xor i1 {moves}, true")):
             for point in loops.points(node.shape[1:]):
                 place, value = (

@@ -49,7 +49,6 @@ RULES.update(
         "clamp_max": lambda x, high: x.apply("minimum", high),
         "relu": lambda x: x.apply("maximum", 0),
         "threshold_backward": lambda grad, x, limit: x.apply("le", limit).where(0, grad),
-        "sigmoid": lambda x: 1 / ((-x).apply("exp") + 1),
         "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
         "tanh_backward": lambda grad, y: grad * (1 - y * y),
         "silu": lambda x: x * RULES["sigmoid"](x),
@@ -104,16 +103,23 @@ def _clamp(x: View, low: Operand | None = None, high: Operand | None = None) -> 
     return x if high is None else x.apply("minimum", high)
 
 
+@rule("sigmoid")
+def _sigmoid(x: View) -> View:
+    return x.apply("lt", 0).where(x.apply("decay"), 1) / (x.apply("decay") + 1)
+
+
 @rule("softplus")
 def _softplus(x: View, beta: float = 1, threshold: float = 20) -> View:
-    smooth = (x * beta).apply("exp").apply("log1p") / beta
-    return (x * beta).apply("le", threshold).where(smooth, x)
+    scaled = x * beta
+    smooth = scaled.apply("lt", 0).where(0, scaled) + scaled.apply("decay").apply(
+        "log1p_of_fraction"
+    )
+    return scaled.apply("le", threshold).where(smooth / beta, x)
 
 
 @rule("softplus_backward")
 def _softplus_backward(grad: View, x: View, beta: float, threshold: float) -> View:
-    growth = (x * beta).apply("exp")
-    return (x * beta).apply("le", threshold).where(grad * growth / (growth + 1), grad)
+    return (x * beta).apply("le", threshold).where(grad * _sigmoid(x * beta), grad)
 
 
 def _reduce(
@@ -127,8 +133,8 @@ RULES["sum"] = partial(_reduce, "add")
 RULES["prod"] = partial(_reduce, "mul")
 RULES["amax"] = partial(_reduce, "maximum")
 RULES["amin"] = partial(_reduce, "minimum")
-RULES["any"] = lambda x, *args: _reduce("maximum", x.apply("ne", 0), *args)
-RULES["all"] = lambda x, *args: _reduce("minimum", x.apply("ne", 0), *args)
+RULES["any"] = lambda x, *args: _reduce("add", x.apply("ne", 0), *args).apply("ne", 0)
+RULES["all"] = lambda x, *args: _reduce("add", x.apply("eq", 0), *args).apply("eq", 0)
 
 
 @rule("mean")

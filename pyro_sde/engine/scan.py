@@ -1,16 +1,22 @@
 """``scan``: run a step function over time, compiled where possible and eagerly otherwise."""
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from .compiled import run_compiled
+from . import noise
+from .compiled import Compiled
 from .ensemble import ensembles_of
 from .record import Step, Tensors, Traced, Unsupported
+
+Digest = Callable[[Tensors, slice], Tensors]
 
 _eager: ContextVar[bool] = ContextVar("eager", default=False)
 _reported: set[str] = set()
@@ -31,37 +37,90 @@ def eager() -> Iterator[None]:
 
 
 def scan(
-    step: Step, carry: Tensors, inputs: Tensors, ensemble: int | None = None
+    step: Step,
+    carry: Tensors,
+    inputs: Mapping[str, Tensor | noise.Deferred],
+    ensemble: int | None = None,
+    *,
+    reverse: bool = False,
+    digest: Digest | None = None,
 ) -> tuple[Tensors, Tensors]:
     """Apply ``carry, outputs = step(carry, inputs)`` at each time, differentiably.
 
     The step sees series and particles flattened into one leading ``row`` axis. It must be
     deterministic, and treat rows separately except through the ``ensemble_*`` functions.
 
+    A large scan runs in stretches of time. For the gradient, only the carry between them is kept,
+    and each is run again.
+
     Args:
         step: Maps ``[row, ...]`` tensors to the next carry and this time's outputs.
         carry: Floating-point ``[series, particle, ...]`` tensors.
         inputs: ``[time | 1, series, particle | 1, ...]`` tensors.
         ensemble: How many consecutive particles of a series interact; divides ``particle``.
+        reverse: Whether to start at the last time.
+        digest: What to keep of a stretch's outputs, given them and its times.
 
     Returns:
-        The last carry, and the outputs as ``[time, series, particle, ...]``.
+        The last carry, and the outputs as ``[time, series, particle, ...]``; or their digests,
+        joined along the first axis.
     """
-    steps = max(len(x) for x in inputs.values())
-    first = next(iter(carry.values()))
-    series, particles = first.shape[:2]
-    # The kernels read raw memory, so shapes are checked here and not left to broadcasting.
-    for name, x in [*((name, x[None]) for name, x in carry.items()), *inputs.items()]:
-        if len(x) not in (1, steps) or x.shape[1:3] not in ((series, 1), (series, particles)):
+    deferred = {name: x for name, x in inputs.items() if isinstance(x, noise.Deferred)}
+    tensors = {name: x if isinstance(x, Tensor) else x.stand_in for name, x in inputs.items()}
+    steps = _check_shapes(carry, tensors, ensemble)
+    run, digest = _executor(step, carry, tensors, ensemble, reverse), digest or (lambda x, _: x)
+    width = sum(x.numel() for x in carry.values())
+    width += sum(math.prod(x.shape[1:]) for x in deferred.values())
+    length = max(1, noise.AT_ONCE // width)
+    if length >= steps and not deferred:
+        carry, outputs = run(carry, tensors, steps)
+        return carry, digest(outputs, slice(0, steps))
+
+    def stretch(carry: Tensors, given: Tensors, start: int) -> tuple[Tensors, Tensors]:
+        count = min(length, steps - start)
+        drawn = {name: x.stretch(start, count) for name, x in deferred.items()}
+        carry, outputs = run(carry, given | drawn, count)
+        return carry, digest(outputs, slice(start, start + count))
+
+    # An eager step cannot be run again later: what it reads may have changed by then.
+    can_repeat = torch.is_grad_enabled() and not isinstance(run, _Eager)
+    pieces = {name: x.split(length) for name, x in tensors.items() if len(x) > 1}
+    found, order = [], slice(None, None, -1 if reverse else 1)
+    for start in range(0, steps, length)[order]:
+        arguments = carry, tensors | {k: x[start // length] for k, x in pieces.items()}, start
+        if can_repeat:
+            carry, kept = checkpoint(stretch, *arguments, use_reentrant=False)
+        else:
+            carry, kept = stretch(*arguments)
+        found.append(kept)
+    return carry, {key: torch.cat([x.pop(key) for x in found[order]]) for key in list(found[0])}
+
+
+def _check_shapes(carry: Tensors, inputs: Tensors, ensemble: int | None) -> int:
+    """The kernels read raw memory, so this is not left to broadcasting. Gives the steps."""
+    shapes = {name: x.shape for name, x in inputs.items()}
+    steps, (series, particles) = max(x[0] for x in shapes.values()), _rows(carry)
+    for name, shape in [*((name, (1, *x.shape)) for name, x in carry.items()), *shapes.items()]:
+        if shape[0] not in (1, steps) or shape[1:3] not in ((series, 1), (series, particles)):
             raise ValueError(
-                f"{name!r} has shape {tuple(x.shape)}, but must start with "
+                f"{name!r} has shape {tuple(shape)}, but must start with "
                 f"[{steps} | 1, {series}, {particles} | 1] (time, series, particle)."
             )
     if particles % (ensemble or 1):
         raise ValueError(f"ensemble={ensemble} must divide the {particles} particles.")
-    if not _eager.get() and first.is_cpu:
+    return steps
+
+
+def _rows(carry: Tensors) -> torch.Size:
+    return next(iter(carry.values())).shape[:2]
+
+
+def _executor(
+    step: Step, carry: Tensors, inputs: Tensors, ensemble: int | None, reverse: bool
+) -> Callable[[Tensors, Tensors, int], tuple[Tensors, Tensors]]:
+    if not _eager.get() and next(iter(carry.values())).is_cpu:
         try:
-            return run_compiled(step, carry, inputs, steps, ensemble)
+            return Compiled(step, carry, inputs, ensemble, reverse)
         except Traced:
             pass
         except Unsupported as cause:
@@ -70,29 +129,34 @@ def scan(
                 warnings.warn(
                     f"This model runs uncompiled, with the same result but more slowly: {cause}.",
                     EagerFallbackWarning,
-                    stacklevel=2,
+                    stacklevel=3,
                 )
-    with ensembles_of(ensemble):
-        return _run_eagerly(step, carry, inputs, steps)
+    return _Eager(step, ensemble, reverse)
 
 
-def _run_eagerly(
-    step: Step, carry: Tensors, inputs: Tensors, steps: int
-) -> tuple[Tensors, Tensors]:
-    rows = next(iter(carry.values())).shape[:2]
+@dataclass
+class _Eager:
+    step: Step
+    ensemble: int | None
+    reverse: bool
 
-    def flatten(x: Tensor) -> Tensor:
-        return x.expand(*rows, *x.shape[2:]).flatten(0, 1)
+    def __call__(self, carry: Tensors, inputs: Tensors, steps: int) -> tuple[Tensors, Tensors]:
+        rows, order = _rows(carry), slice(None, None, -1 if self.reverse else 1)
 
-    carry = {name: flatten(x) for name, x in carry.items()}
-    fixed = {name: flatten(x[0]) for name, x in inputs.items() if len(x) == 1}
-    # One unbind has one backward node; indexing at each time would be quadratic.
-    moving = {name: x.unbind() for name, x in inputs.items() if len(x) > 1}
-    history = []
-    for time in range(steps):
-        carry, outputs = step(carry, fixed | {name: flatten(x[time]) for name, x in moving.items()})
-        history.append(outputs)
-    return (
-        {name: x.unflatten(0, rows) for name, x in carry.items()},
-        {name: torch.stack([y[name] for y in history]).unflatten(1, rows) for name in history[0]},
-    )
+        def flatten(x: Tensor) -> Tensor:
+            return x.expand(*rows, *x.shape[2:]).flatten(0, 1)
+
+        carry = {name: flatten(x) for name, x in carry.items()}
+        fixed = {name: flatten(x[0]) for name, x in inputs.items() if len(x) == 1}
+        # One unbind has one backward node; indexing at each time would be quadratic.
+        moving = {name: x.unbind() for name, x in inputs.items() if len(x) > 1}
+        history = []
+        with ensembles_of(self.ensemble):
+            for time in range(steps)[order]:
+                now = {name: flatten(x[time]) for name, x in moving.items()}
+                carry, outputs = self.step(carry, fixed | now)
+                history.append(outputs)
+        return (
+            {name: x.unflatten(0, rows) for name, x in carry.items()},
+            {k: torch.stack([y[k] for y in history[order]]).unflatten(1, rows) for k in outputs},
+        )

@@ -67,6 +67,8 @@ def _fuses(node: Node, uses: set[tuple[Node, int, View]]) -> bool:
     readers = {reader.kind for reader, _, _ in uses}
     if node.detail == "copy":
         return readers <= {"map", "reduce", "assemble", "matmul"}
+    if node.detail in ("lt", "le", "eq", "ne") and node.args[1].node.kind == "constant":
+        return readers <= {"map", "reduce", "assemble"}  # cheaper to repeat than to store
     if len(uses) != 1:
         return False
     [(reader, _, view)] = uses

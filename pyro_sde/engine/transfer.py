@@ -1,119 +1,138 @@
 """Move values between torch's row-major tensors and a block's SIMD lanes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from .builder import Integer
+from .builder import Integer, lane_list
 from .graph import Node
 from .layout import READ_ROW, SEGMENT, SERIES, WRITE_ROW, Packing
 from .loops import Loops
+from .transpose import transpose
+
+_SHUFFLED_UP_TO = 8  # features
+
+
+class Memory(NamedTuple):
+    """One time of a tensor, as ``[row, feature]``."""
+
+    start: str
+    stride: str  # between rows
 
 
 class Transfer:
-    """Reads and writes ``[row, feature]`` memory for the block whose table is at ``table``."""
+    """Reads and writes memory for the block whose table is at ``table``."""
 
     def __init__(self, loops: Loops, packing: Packing, table: str) -> None:
         self.loops, self.code, self.packing, self.table = loops, loops.code, packing, table
 
-    def width(self, node: Node) -> int:
+    def _width(self, node: Node) -> int:
         return node.size // self.packing.chunks
 
-    def _entries(self, column: int, chunk: Integer) -> str:
-        first = column * self.packing.chunks * self.packing.lanes
-        return self.code.advance(
-            self.table, "i64", self.code.linear((chunk, self.packing.lanes)), first
+    def _entries(self, column: int, chunk: Integer) -> tuple[str, str, str]:
+        """Where a vector's entries of the table are, and the first and last of them."""
+        code, lanes = self.code, self.packing.lanes
+        place = code.advance(
+            self.table, "i64", code.linear((chunk, lanes)), column * self.packing.chunks * lanes
+        )
+        return (
+            place,
+            code.read(place, "i64"),
+            code.read(code.advance(place, "i64", lanes - 1), "i64"),
         )
 
     def _chunks(self, node: Node) -> Iterator[tuple[Integer, str]]:
         for [chunk] in self.loops.points([self.packing.chunks]):
-            start = self.code.linear((chunk.counter, self.width(node)))
+            start = self.code.linear((chunk.counter, self._width(node)))
             yield chunk.counter, self.code.advance(self.loops.buffer(node), self.code.vec, start)
 
-    def _features(
-        self, node: Node, vectors: str, memory: str, row: str
-    ) -> Iterator[tuple[str, str]]:
+    def _row(self, memory: Memory, row: str) -> str:
+        return self.code.advance(
+            memory.start, self.code.real, self.code.linear((row, memory.stride))
+        )
+
+    def _features(self, node: Node, vectors: str, cells: str) -> Iterator[tuple[str, str]]:
         code = self.code
-        memory = code.advance(memory, code.real, code.linear((row, self.width(node))))
-        for tile in self.loops.tiles([self.width(node)], [4]):
+        for tile in self.loops.tiles([self._width(node)], [2]):
             for [index] in tile:
                 yield (
                     code.advance(vectors, code.vec, *index),
-                    code.advance(memory, code.real, *index),
+                    code.advance(cells, code.real, *index),
                 )
 
-    def _move(
-        self, node: Node, memory: str, column: int, move: Callable[[str, str, str], None]
-    ) -> None:
-        """Call ``move(in_lanes, in_memory, type)`` for the lanes that a column uses."""
-        code = self.code
+    def _move(self, node: Node, memory: Memory, column: int, writes: bool) -> None:
+        """By squares if rows are wide, by one shuffle if they are narrow and adjacent, or singly."""
+        code, width = self.code, self._width(node)
         for chunk, vectors in self._chunks(node):
-            entries, is_scattered = self._entries(column, chunk), "true"
-            if (
-                self.width(node) == 1
-                and column != SEGMENT
-                and self.packing.width in (1, code.lanes)
-            ):
-                # One number from each of consecutive rows is a vector as it lies.
-                first, last = (
-                    code.read(code.advance(entries, "i64", i), "i64") for i in (0, code.lanes - 1)
-                )
-                is_scattered = code.integer(
-                    "icmp ne", code.integer("sub", last, first), code.lanes - 1
-                )
+            (entries, first, _), is_scattered = self._entries(column, chunk), "true"
+            if width >= code.lanes:
+                with code.loop(0, width, code.lanes) as counter:
+                    start = code.minimum(counter, width - code.lanes)  # the last square overlaps
+                    cells = code.advance(memory.start, code.real, start)
+                    transpose(code, code.advance(vectors, code.vec, start), cells, memory.stride, entries, writes)
+                continue
+            if width <= _SHUFFLED_UP_TO:
+                kind, order = f"<{code.lanes} x i64>", ", ".join(f"i64 {i}" for i in range(code.lanes))
+                steps = code.emit(f"sub {kind} {code.read(entries, kind)}, {self._splat(first)}")
+                is_apart = code.any(code.emit(f"icmp ne {kind} {steps}, <{order}>"))
+                has_gaps = code.integer("icmp ne", memory.stride, width)
+                is_scattered = code.pure(f"or i1 {is_apart}, {has_gaps}")
                 with code.when(code.pure(f"xor i1 {is_scattered}, true")):
-                    move(vectors, code.advance(memory, code.real, first), code.vec)
+                    self._shuffle(vectors, self._row(memory, first), width, writes)
             with code.when(is_scattered), code.loop(0, code.lanes) as lane:
                 row = code.read(code.advance(entries, "i64", lane), "i64")
                 with code.when(code.integer("icmp sge", row, 0)):
-                    for places in self._features(
-                        node, code.advance(vectors, code.real, lane), memory, row
-                    ):
-                        move(*places, code.real)
+                    in_lane = code.advance(vectors, code.real, lane)
+                    for places in self._features(node, in_lane, self._row(memory, row)):
+                        source, target = places if writes else places[::-1]
+                        code.write(target, code.real, code.read(source, code.real))
 
-    def read_rows(self, node: Node, memory: str, zero_spare: bool = False) -> None:
+    def _shuffle(self, vectors: str, cells: str, width: int, writes: bool) -> None:
         code = self.code
-        if zero_spare:
-            self.loops.copy(node.whole, node.graph.lift(0).expand(node.shape))
-        column = WRITE_ROW if zero_spare else READ_ROW
-        self._move(
-            node,
-            memory,
-            column,
-            lambda lane, cell, kind: code.write(lane, kind, code.read(cell, kind)),
+        source, target, rows = (vectors, cells, width) if writes else (cells, vectors, code.lanes)
+        size = width * code.lanes
+        kind, order = (
+            f"<{size} x {code.real}>",
+            [i % rows * (size // rows) + i // rows for i in range(size)],
         )
+        value = code.emit(
+            f"shufflevector {kind} {code.read(source, kind)}, {kind} poison, {lane_list(order)}"
+        )
+        code.write(target, kind, value)
 
-    def read_series(self, node: Node, memory: str) -> None:
-        """Broadcast each series' values over its lanes."""
+    def _splat(self, value: str) -> str:
+        kind = f"<{self.code.lanes} x i64>"
+        first = self.code.emit(f"insertelement {kind} poison, i64 {value}, i32 0")
+        order = lane_list([0] * self.code.lanes)
+        return self.code.emit(f"shufflevector {kind} {first}, {kind} poison, {order}")
+
+    def _runs(self, node: Node, memory: Memory, column: int) -> Iterator[tuple[str, str, str]]:
+        """For each series in a vector and each feature: its lanes, the vector, and its cell."""
         code, kind = self.code, f"<{self.code.lanes} x i64>"
         for chunk, vectors in self._chunks(node):
-            entries = self._entries(SERIES, chunk)
-            first, last = (
-                code.read(code.advance(entries, "i64", i), "i64") for i in (0, code.lanes - 1)
+            (_, low, high), (entries, first, _) = (
+                self._entries(x, chunk) for x in (SERIES, column)
             )
-            with code.loop(first, code.integer("add", last, 1)) as series:
-                wanted = code.emit(f"insertelement {kind} poison, i64 {series}, i32 0")
-                wanted = code.emit(
-                    f"shufflevector {kind} {wanted}, {kind} poison, <{code.lanes} x i32> "
-                    "zeroinitializer"
-                )
-                mask = code.emit(f"icmp eq {kind} {code.read(entries, kind)}, {wanted}")
-                for vector, cell in self._features(node, vectors, memory, series):
-                    value = code.broadcast(code.read(cell, code.real))
-                    code.store(vector, code.select(mask, value, code.load(vector)))
+            with code.loop(first, code.linear((first, 1), (high, 1), (low, -1), (1, 1))) as row:
+                mask = code.emit(f"icmp eq {kind} {code.read(entries, kind)}, {self._splat(row)}")
+                for vector, cell in self._features(node, vectors, self._row(memory, row)):
+                    yield mask, vector, cell
 
-    def write_rows(self, node: Node, memory: str) -> None:
-        code = self.code
-        self._move(
-            node,
-            memory,
-            WRITE_ROW,
-            lambda lane, cell, kind: code.write(cell, kind, code.read(lane, kind)),
-        )
+    def read_rows(self, node: Node, memory: Memory, zero_spare: bool = False) -> None:
+        if zero_spare and self._width(node) < self.code.lanes:
+            self.loops.copy(node.whole, node.graph.lift(0).expand(node.shape))
+        self._move(node, memory, WRITE_ROW if zero_spare else READ_ROW, writes=False)
 
-    def add_segments(self, node: Node, memory: str) -> None:
+    def write_rows(self, node: Node, memory: Memory) -> None:
+        self._move(node, memory, WRITE_ROW, writes=True)
+
+    def read_series(self, node: Node, memory: Memory) -> None:
+        """Broadcast each series' values over its lanes."""
         code = self.code
-        self._move(
-            node,
-            memory,
-            SEGMENT,
-            lambda lane, cell, kind: code.add_scalar(cell, code.read(lane, kind)),
-        )
+        for mask, vector, cell in self._runs(node, memory, SERIES):
+            value = code.broadcast(code.read(cell, code.real))
+            code.store(vector, code.select(mask, value, code.load(vector)))
+
+    def add_segments(self, node: Node, memory: Memory) -> None:
+        code = self.code
+        for mask, vector, cell in self._runs(node, memory, SEGMENT):
+            code.add_scalar(cell, code.select(mask, code.load(vector), 0.0).total())
