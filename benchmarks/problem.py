@@ -25,11 +25,20 @@ class Size:
     hidden: int
     channels: int
     encoder: int
+    is_ragged: bool = False
 
 
 SIZES = {
     "thesis": Size(series=5, particles=10, steps=316, state=6, hidden=32, channels=93, encoder=32),
     "wide": Size(series=256, particles=1, steps=200, state=4, hidden=128, channels=3, encoder=128),
+    "ensemble": Size(20, 16, 200, 2, 32, 1, 32),
+    "tiny": Size(1, 8, 100, 1, 16, 1, 16),
+    "long": Size(1, 8, 5000, 1, 16, 1, 16),
+    "channels": Size(16, 8, 200, 8, 64, 100, 64),
+    "256-wide": Size(32, 4, 100, 8, 256, 10, 256),
+    "256-wide, one series": Size(1, 8, 200, 8, 256, 10, 256),
+    "1,024 particles": Size(1, 1024, 200, 3, 32, 3, 32),
+    "10,000 ragged series": Size(10_000, 2, 40, 3, 32, 3, 32, is_ragged=True),
 }
 CONTEXT = 8
 
@@ -52,9 +61,12 @@ class Networks(nn.Module):
         self.decoder = mlp(state, hidden, size.channels)
 
 
-def make(size: Size) -> tuple[Networks, torch.Tensor, torch.Tensor]:
-    """The networks, the times, and values ``[series, time, channel]``."""
+def make(size: Size) -> tuple[Networks, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The networks, the times, values ``[series, time, channel]``, and each series' length."""
     torch.manual_seed(0)
     times = torch.arange(size.steps, dtype=torch.float64) * DT
     phase = 6 * torch.rand(size.series, 1, size.channels)
-    return Networks(size), times, torch.sin(3 * times.float()[:, None] + phase)
+    nets, lengths = Networks(size), torch.full((size.series,), size.steps)
+    if size.is_ragged:
+        lengths = torch.randint(2, size.steps + 1, (size.series,))
+    return nets, times, torch.sin(3 * times.float()[:, None] + phase), lengths

@@ -28,8 +28,7 @@ def build(case: str, size: Size):
     if case in ("diffrax", "jax.lax.scan"):
         import with_jax
 
-        solve = with_jax.solve_with_diffrax if case == "diffrax" else with_jax.solve_with_scan
-        return with_jax.training_step(size, solve)
+        return with_jax.training_step(size, case)
     import with_pyro_sde
 
     from pyro_sde.inference import EnKO

@@ -14,8 +14,10 @@ from pyro_sde.inference import BackwardGRU, GRUGuide, Objective, RenyiELBO
 def training_step(
     size: Size, default_guide: bool = False, objective: Objective | None = None
 ) -> Callable[[], float]:
-    nets, times, values = make(size)
-    data = sde.TimeSeries(times, values)
+    nets, times, values, lengths = make(size)
+    data = sde.TimeSeries(
+        [times[:n] for n in lengths], [x[:n] for x, n in zip(values, lengths, strict=True)]
+    )
     encoder = BackwardGRU(size.channels, size.encoder)
     weights = nets.gru.weight_ih_l0, nets.gru.bias_ih_l0, nets.gru.weight_hh_l0, nets.gru.bias_hh_l0
     encoder.read.weight, encoder.read.bias, encoder.recur.weight, encoder.recur.bias = weights
@@ -35,7 +37,7 @@ def training_step(
 
     def guide(data: sde.TimeSeries) -> None:
         pyro.module("guide", recognition)
-        hidden = encoder(data.values, data.observed)
+        hidden = encoder(data.values.nan_to_num(), data.observed)
         loc, log_scale = nets.start(hidden[:, 0]).chunk(2, -1)
         process = sde.SDE(
             drift=lambda t, z, context: nets.posterior(torch.cat([z, context], -1)),

@@ -32,7 +32,7 @@ class Latent(torch.nn.Module):
 
 
 def training_step(size: Size) -> Callable[[], float]:
-    nets, times, values = make(size)
+    nets, times, values, _ = make(size)
     times, optimiser = times.float(), torch.optim.Adam(nets.parameters(), 1e-3)
 
     def step() -> float:

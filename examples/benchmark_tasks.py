@@ -83,7 +83,7 @@ def run(task: str, seed: int, folder: Path, split: str, out: Path) -> dict:
     name, of_model, of_fit = SETTINGS[task]
     (training, held_out), start = experiments.load(folder, name, split), time.perf_counter()
     training = sde.thesis.mask(training, KEPT, seed) if name == "cmu" else training
-    fit = sde.fit(sde.models.LatentSDE(**of_model), training, seed=seed, **of_fit)
+    fit = sde.fit(sde.models.LatentSDE(**of_model), training, seed=seed, **of_fit).finished()
     found = {"steps": len(fit.losses), "seconds": time.perf_counter() - start}
     # How far new series stray over ten times the length of the fitted ones.
     far = fit.simulate(

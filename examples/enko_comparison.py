@@ -19,7 +19,7 @@ from pyro_sde.inference import FIVO, PSVO, EnKO, RenyiELBO
 from pyro_sde.inference.enko import EnsembleUpdate
 from pyro_sde.inference.fivo import Resampling
 from pyro_sde.inference.joint import run_joint
-from pyro_sde.inference.loop import Noise, run_particles
+from pyro_sde.inference.loop import WEIGHTS, Noise, run_particles
 
 PARTICLES = 16
 OBJECTIVES = {
@@ -38,7 +38,8 @@ def diversity(fit: sde.Fit, data: sde.TimeSeries) -> dict:
             interaction = EnsembleUpdate(objective, path)
         elif isinstance(objective, FIVO | PSVO):
             interaction = Resampling(path, PARTICLES)
-        found = run_particles(path, proposal, Noise.draw(path, PARTICLES), interaction)
+        keep = (*WEIGHTS, "ancestor") if isinstance(interaction, Resampling) else WEIGHTS
+        found = run_particles(path, proposal, Noise.draw(path, PARTICLES), interaction, keep)
         steps, roots = found.log_weights(), torch.arange(PARTICLES).expand(len(data), -1)
         for ancestors in found.steps.get("ancestor", ()):
             roots = roots.gather(1, ancestors.long())
@@ -53,7 +54,9 @@ def diversity(fit: sde.Fit, data: sde.TimeSeries) -> dict:
 def run(sets: tuple, name: str, kind: str, objective: str, steps: int, seed: int) -> dict:
     model, start = getattr(sde.models, kind)(2 if name == "fhn" else 3), time.perf_counter()
     options = {"steps": steps, "batch_size": 8, "learning_rate": 0.01, "seed": seed}
-    fit = sde.fit(model, sets[0], guide=model.guide, objective=OBJECTIVES[objective], **options)
+    fit = sde.fit(
+        model, sets[0], guide=model.guide, objective=OBJECTIVES[objective], **options
+    ).finished()
     found, score = {"seconds": time.perf_counter() - start}, "r2" if name == "allen" else "mse"
     for label, causal in {"causal": True, "smoothed": False}.items():
         # One particle: the guide's own draws, which the paper's scores start from.

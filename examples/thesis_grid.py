@@ -19,7 +19,7 @@ import pyro_sde as sde
 
 def run(sets: tuple, alpha: float, kept: float, diffusion: bool, mode: str, epochs: int) -> dict:
     training, held_out = (sde.thesis.mask(x, kept, seed) for seed, x in enumerate(sets))
-    fit = sde.thesis.fit(training, alpha, mode, diffusion, epochs, seed=0)
+    fit = sde.thesis.fit(training, alpha, mode, diffusion, epochs, seed=0).finished()
     return sde.thesis.evaluate(fit, held_out, sets[1])._asdict()
 
 

@@ -13,7 +13,7 @@ from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 
 from .kalman import Inflation, displacement, inflate
-from .loop import Interaction, Noise, Observation, Weighed, run_particles
+from .loop import Interaction, Noise, Observation, Weighed, run_particles, totals
 from .objective import Objective, Schedule
 from .renyi import renyi_mean
 
@@ -68,9 +68,10 @@ class EnKO(Objective):
         # Without noise, no proposal can reach a displaced state.
         can_move = path.dynamics.noise_size or self.form == "stepwise"
         update = EnsembleUpdate(self, path) if can_move and path.emissions else None
-        log_weights = run_particles(path, proposal, noise, update).log_weights(beta)
         if self.form == "path":
-            return renyi_mean(log_weights.sum(0), 0)
+            found = run_particles(path, proposal, noise, update, digest=totals)
+            return renyi_mean(found.log_weights(beta).sum(0), 0)
+        log_weights = run_particles(path, proposal, noise, update).log_weights(beta)
         # One term for each observation, from the steps that lead up to it.
         upcoming = path.grid.upcoming.T
         term = upcoming.masked_fill(upcoming < 0, len(upcoming))[..., None].expand(
@@ -100,7 +101,7 @@ class EnsembleUpdate(Interaction):
         channels = sum(len(emission.channels) for emission in path.emissions)
         self.inputs = {
             "identity": torch.eye(self.size, dtype=path.dtype).expand(1, *rows, -1),
-            "perturbation": torch.randn(grid.dt.shape[1], *rows, channels, dtype=path.dtype),
+            "perturbation": path.normal(grid.dt.shape[1], self.size, channels),
         }
         self.scale: Tensor | float = 1.0 if options.gain_scale is None else options.gain_scale
         if options.form == "path":

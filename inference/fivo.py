@@ -1,16 +1,27 @@
 """The filtering variational objective, and the resampling behind it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_sde.engine import Tensors, ensemble_max, ensemble_search, ensemble_sum, ensemble_take
+from pyro_sde.engine import (
+    Digest,
+    Tensors,
+    ensemble_max,
+    ensemble_search,
+    ensemble_sum,
+    ensemble_take,
+)
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Draw, Proposal
 
-from .loop import Interaction, Noise, Particles, Weighed, run_particles
+from .loop import PATHS, Interaction, Noise, Particles, Weighed, run_particles, width_of
 from .objective import Objective, Schedule
 from .renyi import renyi_mean
+
+LINEAGES = (*PATHS, "ancestor")  # what tracing paths back needs
 
 
 class FIVO(Objective):
@@ -33,34 +44,42 @@ class FIVO(Objective):
 
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
         resampling = Resampling(path, self.num_particles, beta=beta)
-        particles = run_particles(path, proposal, Noise.draw(path, self.num_particles), resampling)
-        return resampling.log_evidence(particles)[:, 0]
+        return resampling.log_evidence(resampling.run(proposal))[:, 0]
 
 
 class Resampling(Interaction):
     """Adaptive systematic resampling, in ``filters`` independent filters for each series."""
 
-    def __init__(
-        self,
-        path: Path,
-        size: int,
-        filters: int = 1,
-        beta: float = 1.0,
-        keeps_weights: bool = False,
-    ) -> None:
+    def __init__(self, path: Path, size: int, filters: int = 1, beta: float = 1.0) -> None:
         super().__init__()
-        self.keeps_weights = keeps_weights
-        self.ensemble = self.size = size
+        self.path, self.ensemble, self.size = path, size, size
+        self.noise = Noise.draw(path, filters * size)
         # Without noise, copies of a particle would never part again.
         self.beta, self.threshold = beta, size / 2 if path.dynamics.noise_size else 0.0
         series, steps = path.grid.dt.shape
         member = torch.arange(size, dtype=path.dtype).repeat(filters)
-        offset = torch.rand(steps, series, filters, dtype=path.dtype)
+        offset = path.uniform(steps, filters)
         self.carry = {"log_weight": torch.zeros(series, filters * size, dtype=path.dtype)}
         self.inputs = {
             "member": member.expand(1, series, -1),
             "offset": offset.repeat_interleave(size, 2) if filters > 1 else offset,
         }
+
+    def run(
+        self, proposal: Proposal, keep: Sequence[str] = (), digest: Digest | None = None
+    ) -> Particles:
+        """As ``run_particles``. Also keeps each filter's ``normaliser``, and no more by default.
+
+        Beside the loop's outputs there are ``ancestor``, ``log_weight`` and ``effective``.
+        """
+        if keep and digest is None:
+            self.path.check_can_keep(self.noise.initial.shape[1], width_of(self.path, keep))
+
+        def reduced(outputs: Tensors, steps: slice) -> Tensors:
+            normaliser = outputs.pop("normaliser")[:, :, :: self.size].contiguous()
+            return (digest(outputs, steps) if digest else outputs) | {"normaliser": normaliser}
+
+        return run_particles(self.path, proposal, self.noise, self, (*keep, "normaliser"), reduced)
 
     def update(self, carry: Tensors, step: Tensors, weighed: Weighed) -> tuple[Tensors, Tensors]:
         draw = weighed.draw
@@ -76,20 +95,20 @@ class Resampling(Interaction):
         weight = (log_weight + twist - peak).exp()
         total = ensemble_sum(weight)
         share = weight.detach() / total.detach()
-        resample = allowed & (ensemble_sum(share**2) * self.threshold > 1)
+        effective = 1 / ensemble_sum(share**2)
+        resample = allowed & (effective < self.threshold)
         target = torch.where(resample, (step["member"] + step["offset"]) / self.size, torch.nan)
         ancestor = ensemble_search(share, target)
         # Taking the normaliser out at each step keeps the carried weights small.
         normaliser = peak + (total / self.size).log()
         outputs = {"ancestor": ancestor, "normaliser": normaliser}
-        if self.keeps_weights:
-            outputs |= {"log_weight": log_weight, "effective": 1 / ensemble_sum(share**2)}
+        outputs |= {"log_weight": log_weight, "effective": effective}
         log_weight = torch.where(resample, -ensemble_take(twist, ancestor), log_weight - normaliser)
         return {"z": ensemble_take(draw.state, ancestor), "log_weight": log_weight}, outputs
 
     def trace_back(self, particles: Particles, chosen: Tensor) -> tuple[Draw, Tensor, Tensor]:
         """The start, states and noise of each filter's member ``chosen`` ``[series, filter]``."""
-        ancestors = particles.steps["ancestor"].flatten(1).numpy().astype(int)
+        ancestors = particles.steps["ancestor"].flatten(1).numpy().astype(np.int32)
         first = np.arange(chosen.numel()) * self.size
         rows, row = (
             np.empty((len(ancestors), chosen.numel()), int),
@@ -115,5 +134,5 @@ class Resampling(Interaction):
 
     def log_evidence(self, particles: Particles) -> Tensor:
         """``[series, filter]``."""
-        normalisers = particles.steps["normaliser"][:, :, :: self.size].sum(0)
+        normalisers = particles.steps["normaliser"].sum(0)
         return normalisers + renyi_mean(self.log_weights(particles), 0)

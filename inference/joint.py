@@ -9,11 +9,15 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_sde.engine import Tensors
 from pyro_sde.parameters import behind
+from pyro_sde.parts import by_length, is_divisible, part_of
 from pyro_sde.paths import Path
 from pyro_sde.plate import NAME
 from pyro_sde.primitives import Defer
 from pyro_sde.proposals import Proposal
+
+from . import processes
 
 Program = Callable[..., Any]
 Site = dict[str, Any]
@@ -87,15 +91,53 @@ class _Proposals(Messenger):
     def add(self, path: Path) -> None:
         self.written[path.name] = path
 
+    def can_divide(self, path: Path) -> bool:
+        return is_divisible(path) and is_divisible(self.written.get(path.name, path))
+
     def __call__(self, path: Path) -> Proposal:
-        if path.name in self.written:
-            return Proposal.following(self.written[path.name], path)
+        if source := self.written.get(path.name):
+            is_part = len(path.data) < len(source.data)
+            return Proposal.following(part_of(source, path.places) if is_part else source, path)
         if self.propose is None:
             raise ValueError(
                 f"The guide proposes nothing for the path {path.name!r}. Use GRUGuide(model), with "
                 f"any autoguide as its sites=, or call path({path.name!r}, ...) in the guide."
             )
         return self.propose(path)
+
+
+@dataclass(frozen=True)
+class InGroups:
+    """A ``run`` that treats series apart, so that long and short ones can take it separately.
+
+    Attributes:
+        run: Gives ``[series, ...]`` tensors.
+        particles: About how many it uses for each series.
+        is_shared: Whether each process takes only its share. The others' series get zeros, and its
+            own as many times their value as there are processes, so that the mean is the whole.
+    """
+
+    run: Callable[[Path, Proposal], Tensors]
+    particles: int
+    is_shared: bool = False
+
+    def __call__(self, path: Path, proposal: Proposal) -> Tensors:
+        return self.run(path, proposal)
+
+    def over(self, path: Path, proposals: _Proposals) -> Tensors:
+        groups, count = by_length(path, self.particles), processes.count() if self.is_shared else 1
+        if len(groups) == count == 1 or not proposals.can_divide(path):
+            return self.run(path, proposals(path))
+        found: Tensors = {}
+        for group in groups:
+            index, weight = processes.share(group) if count > 1 else group, count
+            # With no series of its own, a process still needs the group's parameters and draws.
+            index, weight = (index, weight) if len(index) else (group[:1], 0)
+            part = path if len(index) == len(path.data) else part_of(path, index)
+            for key, x in self.run(part, proposals(part)).items():
+                before = found[key] if key in found else x.new_zeros(len(path.data), *x.shape[1:])
+                found[key] = before.index_copy(0, index, x if weight == 1 else x * weight)
+        return found
 
 
 def trace_guide(guide: Program, *args: Any, **kwargs: Any) -> tuple[poutine.Trace, _Proposals]:
@@ -125,9 +167,13 @@ def run_joint(
     **kwargs: Any,
 ) -> Joint[Result]:
     guide_trace, proposals = trace_guide(guide, *args, **kwargs)
-    joint = trace_model(
-        model, guide_trace, lambda path: run(path, proposals(path)), *args, **kwargs
-    )
+
+    def solve(path: Path) -> Any:
+        return (
+            run.over(path, proposals) if isinstance(run, InGroups) else run(path, proposals(path))
+        )
+
+    joint = trace_model(model, guide_trace, solve, *args, **kwargs)
     guessed = {
         name
         for name, site in ordinary_sites(guide_trace).items()

@@ -4,7 +4,7 @@ States here are in the space where the process is Gaussian, and δ is their offs
 reference. The filters run in float64, since they subtract nearly equal precisions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from pyro_sde.sites import rows_at
 
 from .potential import Conditional
 
+_ROWS_AT_ONCE = 20_000
 _SHARPNESS = 1e8  # of an exact observation, relative to the noise of one step
 
 
@@ -61,6 +62,14 @@ def expand_likelihood(
     return slope, curvature + mend
 
 
+def _in_pieces(function: Callable[..., tuple[Tensor, ...]], *rows: Tensor) -> Sequence[Tensor]:
+    """So that a network's activations are not held for all rows at once."""
+    if len(rows[0]) <= _ROWS_AT_ONCE:
+        return function(*rows)
+    found = map(function, *(x.split(_ROWS_AT_ONCE) for x in rows))
+    return [torch.cat(parts) for parts in zip(*found, strict=True)]
+
+
 @dataclass(frozen=True)
 class Linearization:
     """``δ' = gain · δ + offset + factor · ε``, seen through ``slope · δ − ½ δ · curvature · δ``.
@@ -80,16 +89,10 @@ class Linearization:
     @classmethod
     def of(cls, path: Path, reference: Reference) -> "Linearization":
         transform, grid, size = path.dynamics.transform, path.grid, path.state_size
-        shape, factors = grid.dt.shape, []
-        with unvalidated():
-            first, first_factor = jacobian(
-                lambda x: transform.inv(path.initial_law.at(x)), reference.first_noise
-            )
-            before = torch.cat([first[:, None], reference.states[:, :-1]], 1).flatten(0, 1)
-            rows = {
-                k: x[:, :, 0].transpose(0, 1).expand(*shape, *x.shape[3:]).flatten(0, 1)
-                for k, x in path.inputs.items()
-            }
+        shape = grid.dt.shape
+
+        def step(before: Tensor, series: Tensor, steps: Tensor) -> tuple[Tensor, ...]:
+            rows, factors = rows_at(path.inputs, series, steps), []
 
             def next_mean(x: Tensor) -> Tensor:
                 law = path.dynamics.law(transform(x), rows)
@@ -97,16 +100,28 @@ class Linearization:
                 return torch.where(rows["dt"] > 0, law.mean, x)
 
             mean, gain = jacobian(next_mean, before)
-            series, steps = grid.observed.nonzero(as_tuple=True)
+            return mean, gain, factors[0] if torch.is_grad_enabled() else factors[0].detach()
+
+        def observation(series: Tensor, steps: Tensor) -> tuple[Tensor, ...]:
             inputs, times = rows_at(path.inputs, series, steps), grid.row[series, steps]
-            slope, curvature = expand_likelihood(
+            return expand_likelihood(
                 lambda x: path.log_likelihood(transform(x), inputs, series, times, _tamed),
                 reference.states[series, steps],
             )
+
+        with unvalidated():
+            first, first_factor = jacobian(
+                lambda x: transform.inv(path.initial_law.at(x)), reference.first_noise
+            )
+            before = torch.cat([first[:, None], reference.states[:, :-1]], 1).flatten(0, 1)
+            every = torch.arange(len(before))
+            mean, gain, factor = _in_pieces(step, before, every // shape[1], every % shape[1])
+            series, steps = grid.observed.nonzero(as_tuple=True)
+            slope, curvature = _in_pieces(observation, series, steps)
         found = {
             "gain": gain.unflatten(0, shape),
             "offset": mean.unflatten(0, shape) - reference.states,
-            "factor": factors[0].unflatten(0, shape),
+            "factor": factor.unflatten(0, shape),
             "slope": slope.new_zeros(*shape, size).index_put((series, steps), slope),
             "curvature": slope.new_zeros(*shape, size, size).index_put((series, steps), curvature),
         }

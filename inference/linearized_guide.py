@@ -8,10 +8,10 @@ from pyro_sde.laws import Law, matvec
 from pyro_sde.paths import Path
 from pyro_sde.proposals import GUIDE, Proposal
 
-from .fivo import Resampling
+from .fivo import LINEAGES, Resampling
 from .guide import Guide
 from .linearization import Linearization, Reference
-from .loop import Noise, run_particles
+from .loop import PATHS, Noise, run_particles
 from .potential import Conditional, PotentialProposal
 from .renyi import or_impossible
 
@@ -87,8 +87,9 @@ def _scout(path: Path) -> Reference:
     """A bootstrap filter's best path, which Newton's method alone might not find."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        resampling = Resampling(path, _SCOUTS)
-        found = run_particles(path, uninformed(path), Noise.draw(path, _SCOUTS), resampling, True)
+        # A long series gets fewer, since their whole paths are kept.
+        resampling = Resampling(path, _SCOUTS if path.grid.dt.shape[1] < 100_000 else _SCOUTS // 4)
+        found = resampling.run(uninformed(path), LINEAGES)
     best = resampling.log_weights(found).nan_to_num(-torch.inf).argmax(-1)
     start, states, noise = resampling.trace_back(found, best)
     return _reference(path, start.noise[:, 0], states[:, :, 0], noise[:, :, 0])
@@ -108,11 +109,8 @@ def _improve(
         start, steps | {"noise": reference.noise}, reference.states, False
     )
     proposal.inputs[GUIDE + "share"] = shares[:, None].expand(1, len(series), -1, -1)
-    still = Noise(
-        shares.new_zeros(len(series), len(shares), path.state_size),
-        shares.new_zeros(1, len(series), 1, reference.noise.shape[-1]),
-    )
-    found = run_particles(path, proposal, still, keep_paths=True)
+    still = Noise.none(path, len(shares))
+    found = run_particles(path, proposal, still, keep=(*PATHS, "log_likelihood"))
     effort = (found.steps["noise"] ** 2).sum(-1) * (path.grid.dt > 0).T[..., None]
     fit = (found.steps["log_likelihood"] - effort / 2).sum(0) - (found.start.noise**2).sum(-1) / 2
     highest, best = or_impossible(fit).max(1)
@@ -132,13 +130,17 @@ def linearize(path: Path) -> tuple[Linearization, InformationProposal]:
             "LinearizedGuide and PSVO need a state that holds all of the past, but "
             f"{path.name!r} has a memory. Use GRUGuide, with another objective."
         )
-    key = ("smoothed", path.name, path.dtype, path.state_size, path.dynamics.noise_size)
-    known = path.grid.cache.get(key)
+    key = f"smoothed {path.name} {path.dtype} {path.state_size} {path.dynamics.noise_size}"
+    known = path.grid.memory.get(key)
     # Offsets far below the posterior's own spread at each observation do not matter.
     enough = 0.3 + 0.01 * path.grid.observed.sum(1)
     for iteration in range(_MAX_ITERATIONS):
         with torch.no_grad():
-            reference, gain = _improve(path, *known) if known else (_scout(path), enough)
+            reference, gain = (
+                _improve(path, Reference(*known[0]), *known[1:])
+                if known
+                else (_scout(path), enough)
+            )
             if iteration == 0 and gain.isnan().any():
                 reference = _scout(path)
         linear = Linearization.of(path, reference)
@@ -148,6 +150,6 @@ def linearize(path: Path) -> tuple[Linearization, InformationProposal]:
         worth_trying = (promised > enough) & (gain > enough / 10 if iteration else True)
         if not worth_trying.any():
             break
-    if torch.is_grad_enabled() or key not in path.grid.cache:
-        path.grid.cache[key] = known
+    if torch.is_grad_enabled() or key not in path.grid.memory:
+        path.grid.memory[key] = known
     return linear, InformationProposal(start, steps, reference.states)

@@ -1,24 +1,35 @@
 """What all objectives share: Pyro's ``ELBO`` interface, β annealing, and guards on training."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from pyro.infer import ELBO
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from pyro_sde.engine import Tensors
 from pyro_sde.parameters import leaves
 from pyro_sde.paths import Path
+from pyro_sde.probe import Trust
 from pyro_sde.proposals import Proposal
 
-from .joint import Joint, Program, ordinary_sites, run_joint
+from . import culprits, processes
+from .joint import InGroups, Joint, Program, ordinary_sites, run_joint
 
 Schedule = Callable[[int], float]
 
 
 class NonFiniteError(FloatingPointError):
-    """A loss or its gradient was NaN or infinite. No gradient was left on any parameter."""
+    """A loss or its gradient was NaN or infinite. No gradient was left on any parameter.
+
+    Attributes:
+        series: The labels of some series at fault, if that is known.
+    """
+
+    series: Sequence[Hashable] = ()
 
 
 def linear_warmup(steps: int) -> Schedule:
@@ -53,7 +64,7 @@ class Objective(ELBO):
                 f"beta must be a number from 0 up, or a function of the step, not {beta}."
             )
         super().__init__(num_particles=num_particles)
-        self.beta, self.steps_taken = beta, 0
+        self.beta, self.steps_taken, self._trust = beta, 0, Trust()
 
     @abstractmethod
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
@@ -64,10 +75,13 @@ class Objective(ELBO):
 
     def _evaluate(
         self, model: Program, guide: Program, args: Any, kwargs: Any
-    ) -> tuple[Tensor, Joint[Tensor]]:
+    ) -> tuple[Tensor, Joint[Tensors]]:
         beta = self.beta(self.steps_taken) if callable(self.beta) else self.beta
-        joint = run_joint(model, guide, lambda p, q: self.bound(p, q, beta), *args, **kwargs)
-        terms = [path.scale * bound for path, bound in joint.paths]
+        run = InGroups(lambda p, q: {"bound": self.bound(p, q, beta)}, self.num_particles, True)
+        with self._trust(model, guide):
+            joint = run_joint(model, guide, run, *args, **kwargs)
+        processes.agree_on_chance()
+        terms = [path.scale * found["bound"] for path, found in joint.paths]
         terms += [term for _, term in joint.site_terms(beta)]
         if not terms:
             raise ValueError("The model has no path or sample site to fit.")
@@ -75,7 +89,9 @@ class Objective(ELBO):
 
     def _differentiate(
         self, model: Program, guide: Program, args: Any, kwargs: Any
-    ) -> tuple[Tensor, list[Tensor]]:
+    ) -> tuple[Tensor, list[Tensor], Callable[[str], NonFiniteError]]:
+        """The loss, its parameters, and what explains a failure."""
+        chance = torch.get_rng_state()
         loss, joint = self._evaluate(model, guide, args, kwargs)
         self.steps_taken += 1
         for name, site in ordinary_sites(joint.guide_trace).items():
@@ -84,30 +100,55 @@ class Objective(ELBO):
                     f"The guide's site {name!r} cannot be reparameterised, so it would get no "
                     "gradient. Use a continuous distribution, or Pyro's Trace_ELBO."
                 )
-        if not loss.isfinite():
-            raise NonFiniteError(f"The loss is {float(loss.detach())}{_culprits(joint)}. {_REMEDY}")
-        parameters = list(leaves(loss))
-        _check_registered(parameters, joint)
-        return loss, parameters
+
+        def explain(problem: str) -> NonFiniteError:
+            suspects = {path.name: ~found["bound"].isfinite() for path, found in joint.paths}
+
+            def look(path: Path, proposal: Proposal) -> list[culprits.Culprit]:
+                return culprits.find(path, proposal, self.num_particles, suspects[path.name])
+
+            with torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(chance)
+                own = [
+                    x
+                    for _, found in run_joint(model, guide, look, *args, **kwargs).paths
+                    for x in found
+                ]
+            found = list(dict.fromkeys(x for part in processes.gathered(own) for x in part))
+            places = "".join(f", in {x.description}" for x in found)
+            error = NonFiniteError(f"{problem}{places}. {_REMEDY}")
+            error.series = [x.series for x in found]
+            return error
+
+        if not math.isfinite(value := float(processes.mean(loss.detach()))):
+            raise explain(f"The loss is {value}")
+        return loss, _registered(list(leaves(loss)), joint), explain
 
     def loss(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
         with torch.no_grad():
-            return float(self._evaluate(model, guide, args, kwargs)[0])
+            return float(processes.mean(self._evaluate(model, guide, args, kwargs)[0]))
 
     def differentiable_loss(
         self, model: Program, guide: Program, *args: Any, **kwargs: Any
     ) -> Tensor:
-        return self._differentiate(model, guide, args, kwargs)[0]
+        with processes.together(False):  # since its gradient would be only this process's share
+            return self._differentiate(model, guide, args, kwargs)[0]
 
     def loss_and_grads(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
-        loss, parameters = self._differentiate(model, guide, args, kwargs)
-        if parameters:
-            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-            if not torch.cat([g.flatten() for g in gradients]).isfinite().all():
-                raise NonFiniteError(f"The loss is finite, but its gradient is not. {_REMEDY}")
-            for parameter, g in zip(parameters, gradients, strict=True):
-                parameter.grad = g.clone() if parameter.grad is None else parameter.grad + g
-        return float(loss.detach())
+        loss, parameters, explain = self._differentiate(model, guide, args, kwargs)
+        gradients = (
+            torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else ()
+        )
+        packed = processes.mean(_flatten_dense_tensors([*gradients, loss.detach()]))
+        if not packed.isfinite().all():
+            raise explain("The loss is finite, but its gradient is not")
+        *means, mean_loss = _unflatten_dense_tensors(packed, [*gradients, loss])
+        for parameter, g in zip(parameters, means, strict=True):
+            # Fused optimisers take a gradient to lie in memory as its parameter does.
+            if g.dtype != parameter.dtype or not parameter.is_contiguous():
+                g = torch.empty_like(parameter).copy_(g)
+            parameter.grad = g if parameter.grad is None else parameter.grad + g
+        return float(mean_loss)
 
 
 _REMEDY = (
@@ -116,15 +157,10 @@ _REMEDY = (
 )
 
 
-def _culprits(joint: Joint[Tensor]) -> str:
-    for path, bound in joint.paths:
-        if failed := [path.data.ids[i] for i in (~bound.isfinite()).nonzero()[:5, 0].tolist()]:
-            return f" for the path {path.name!r} of series {failed}"
-    return ""
-
-
-def _check_registered(parameters: list[Tensor], joint: Joint[Tensor]) -> None:
-    known = set(map(id, joint.parameters()))
+def _registered(parameters: list[Tensor], joint: Joint[Tensors]) -> list[Tensor]:
+    """Among several processes, each lists all that were declared, in the same order."""
+    declared = joint.parameters()
+    known = set(map(id, declared))
     strangers = [x for x in parameters if isinstance(x, nn.Parameter) and id(x) not in known]
     if shapes := [list(x.shape) for x in strangers]:
         raise ValueError(
@@ -133,3 +169,4 @@ def _check_registered(parameters: list[Tensor], joint: Joint[Tensor]) -> None:
             "forward of a PyroModule, or freeze it with requires_grad_(False). If it is "
             "registered, another network holds its name: call pyro.clear_param_store()."
         )
+    return parameters if processes.count() == 1 else [x for x in declared if x.requires_grad]

@@ -21,7 +21,7 @@ from pyro_sde.proposals import Proposal
 
 from .fivo import Resampling
 from .linearized_guide import linearize
-from .loop import Noise, Particles, run_particles
+from .loop import Particles
 from .objective import Objective, Schedule
 from .potential import Conditional
 from .renyi import renyi_mean
@@ -60,9 +60,9 @@ class PSVO(Objective):
 
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
         _check_full_rank(path)
-        resampling = Resampling(path, self.num_particles, keeps_weights=True)
-        noise = Noise.draw(path, self.num_particles)
-        forward = run_particles(path, proposal, noise, resampling, keep_paths=True)
+        path.check_can_keep(self.num_particles, 8 * (path.state_size**2 + self.num_candidates))
+        resampling = Resampling(path, self.num_particles)
+        forward = resampling.run(proposal, ("state", "log_weight"))
         with unvalidated():
             inputs = _reverse_proposal(path) | _predictions(path, forward)
             paths, size = self.num_particles, self.num_candidates
@@ -166,8 +166,8 @@ def _simulate_backwards(path: Path, inputs: Tensors, paths: int, size: int, beta
         "draws": _pad(moves, at_start=False, fill=1),
         "known": (_pad(moves, at_start=True).cumsum(0) == 0) & (path.initial is None),
         "known_state": transform.inv(path.initial_law.mean)[None, :, None],
-        "offset": torch.rand(nodes, series, paths, dtype=path.dtype).repeat_interleave(size, 2),
-        "noise": torch.randn(nodes, series, paths * size, path.state_size, dtype=path.dtype),
+        "offset": path.uniform(nodes, paths).repeat_interleave(size, 2),
+        "noise": path.normal(nodes, paths * size, path.state_size).whole(),
     }
 
     def step(carry: Tensors, x: Tensors) -> tuple[Tensors, Tensors]:

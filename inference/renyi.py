@@ -7,11 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from pyro_sde.engine import Tensors
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 
 from .joint import Joint, Program
-from .loop import Noise, run_particles
+from .loop import Noise, run_particles, totals
 from .objective import Objective, Schedule
 from .potential import PotentialProposal
 from .sensitivities import with_forward_gradient
@@ -76,8 +77,8 @@ class RenyiELBO(Objective):
         shares = None
         if is_doubly and isinstance(proposal, PotentialProposal) and torch.is_grad_enabled():
             shares = _scale_gradients(proposal, len(path.data), self.num_particles, path.dtype)
-        particles = run_particles(path, proposal, Noise.draw(path, self.num_particles))
-        log_weights = particles.log_weights(beta).sum(0)
+        noise = Noise.draw(path, self.num_particles)
+        log_weights = run_particles(path, proposal, noise, digest=totals).log_weights(beta).sum(0)
         if shares is not None:
             weights = ((1 - self.alpha) * log_weights.detach()).softmax(-1)
             shares.copy_(self.alpha + (1 - self.alpha) * weights)
@@ -85,7 +86,7 @@ class RenyiELBO(Objective):
 
     def _evaluate(
         self, model: Program, guide: Program, args: Any, kwargs: Any
-    ) -> tuple[Tensor, Joint[Tensor]]:
+    ) -> tuple[Tensor, Joint[Tensors]]:
         evaluate = partial(super()._evaluate, model, guide, args, kwargs)
         if self.gradient != "forward" or not torch.is_grad_enabled():
             return evaluate()

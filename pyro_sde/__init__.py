@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import inference, models
-    from .engine import eager
+    from .engine import eager, on_device
     from .extras import PerTime
     from .parameters import register
     from .primitives import observe, path
@@ -36,6 +36,7 @@ __all__ = [
     "load",
     "models",
     "observe",
+    "on_device",
     "path",
     "plots",
     "read_csv",
@@ -60,6 +61,7 @@ _HOMES = {
     "fit": "workflow.training",
     "load": "workflow.saving",
     "observe": "primitives",
+    "on_device": "engine",
     "path": "primitives",
     "read_csv": "tables",
     "read_mocap": "tables",

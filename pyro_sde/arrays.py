@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import limits
+
 
 def as_numbers(array: Any, argument: str) -> Tensor:
     """A float64 copy of ``array``."""
@@ -24,6 +26,14 @@ def is_ragged(array: Any) -> bool:
     return isinstance(array, list | tuple) and len(array) > 0 and np.ndim(array[0]) > 0
 
 
+def check_cells(series: int, longest: int, channels: int = 1) -> None:
+    limits.CELLS.check(
+        series * longest * channels,
+        f"{series:,} series of up to {longest:,} times and {channels:,} channels take",
+        "Use fewer series at once, or cut the longest into pieces.",
+    )
+
+
 def pad_times(
     times: Any, series: int | None = None, argument: str = "times"
 ) -> tuple[Tensor, Tensor]:
@@ -32,6 +42,7 @@ def pad_times(
         rows = [as_numbers(row, argument) for row in times]
     else:
         table = as_numbers(times, argument)
+        check_cells(series or 1, table.numel() if table.dim() < 2 else 1)
         rows = list(table) if table.dim() > 1 else [table.reshape(-1)] * (series or 1)
     if any(row.dim() != 1 for row in rows) or len(rows) != (series or len(rows) or 1):
         raise ValueError(
@@ -43,6 +54,7 @@ def pad_times(
         raise ValueError(
             f"{argument} of series {int(lengths.argmin())} is empty; remove that series."
         )
+    check_cells(len(rows), int(lengths.max()))
     padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     padded = padded.gather(1, torch.arange(padded.shape[1]).minimum(lengths[:, None] - 1))
     if not padded.isfinite().all():
@@ -79,6 +91,7 @@ def pad_values(values: Any, argument: str = "values") -> tuple[Tensor, Tensor]:
             f"Each series of {argument} must be [time, channel] with the same channels, but their "
             f"shapes end in {sorted(shapes)}. Fill a channel that a series lacks with NaN."
         )
+    check_cells(len(rows), max(map(len, rows)), rows[0].shape[1])
     padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=torch.nan)
     return padded, torch.tensor([len(row) for row in rows])
 

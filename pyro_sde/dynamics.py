@@ -260,7 +260,7 @@ class Diffusion(Dynamics):
             raise ValueError(
                 "A hand-written guide needs method='euler' where some directions have no noise."
             )
-        if not self.noise_size:
+        if not self.noise_size or self.probe.is_trusted:
             return
         step = {key: x[-1:].expand(len(z), *x.shape[1:]) for key, x in self.probe.step.items()}
         with torch.no_grad():

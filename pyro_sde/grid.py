@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import limits
 from .series import TimeSeries
 
-MAX_STEPS = 50_000_000  # over all series of a batch, padding included
 # In steps. Keeps rounding in the times from adding a step, whatever their unit and origin.
 TOLERANCE = 1e-3
 
@@ -31,6 +31,7 @@ class Grid:
         observed: Whether that row holds an observation.
         cache: What others derive from the grid and its data, kept from one training step to the
             next.
+        memory: What a training step leaves for the next, and a checkpoint must keep.
     """
 
     times: Tensor
@@ -38,6 +39,25 @@ class Grid:
     row: Tensor
     observed: Tensor
     cache: dict[Hashable, Any] = field(default_factory=dict)
+    memory: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """``[series]``: the steps before the padding."""
+        return ((self.row >= 0) * torch.arange(1, self.row.shape[1] + 1)).amax(1).clamp(min=1)
+
+    @cached_property
+    def _is_rows(self) -> bool:
+        return bool((self.row == torch.arange(self.row.shape[1])).all())
+
+    def part(self, index: Tensor, label: int) -> Grid:
+        steps = int(self.lengths[index].max())
+        times, dt, row, observed = (x[index, :steps] for x in self._tables)
+        return Grid(times, dt, row, observed, memory=self.memory.setdefault(f"part {label}", {}))
+
+    @property
+    def _tables(self) -> tuple[Tensor, ...]:
+        return self.times, self.dt, self.row, self.observed
 
     @cached_property
     def upcoming(self) -> Tensor:
@@ -50,13 +70,15 @@ class Grid:
         return (self.times.gather(1, self.upcoming.clamp(min=0)) - self.times).clamp(min=0)
 
     def followed_by(self, more: Grid) -> Grid:
-        names = ("times", "dt", "row", "observed")
-        return Grid(
-            **{x: torch.cat([getattr(self, x), getattr(more, x)], 1) for x in names}, cache={}
+        times, dt, row, observed = (
+            torch.cat(x, 1) for x in zip(self._tables, more._tables, strict=True)
         )
+        return Grid(times, dt, row, observed)
 
     def spread(self, per_row: Tensor) -> Tensor:
         """``[series, time, ...]`` on the steps that end at each row, with NaN on the others."""
+        if self._is_rows:
+            return per_row[:, : self.row.shape[1]]
         return take(per_row, self.row, torch.nan)
 
     def collect(self, per_step: Tensor, rows: int) -> Tensor:
@@ -86,12 +108,11 @@ def take(table: Tensor, index: Tensor, missing: float | None = None) -> Tensor:
 
 def _check_size(counts: Tensor, dt: float) -> int:
     longest = float(counts.max())
-    if longest * len(counts) > MAX_STEPS:
-        raise ValueError(
-            f"dt={dt:g} needs {longest:.3g} solver steps for each of {len(counts)} series, over "
-            f"the limit of {MAX_STEPS:,} in all. Pass a larger dt to path(), or use fewer series "
-            "at once."
-        )
+    limits.STEPS.check(
+        longest * len(counts),
+        f"With dt={dt:g}, {len(counts)} series as long as the longest take",
+        "Pass a larger dt to path(), or use fewer series at once.",
+    )
     return int(longest)
 
 
@@ -129,9 +150,11 @@ def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool)
     lengths = (gaps / counts.clamp(min=1)).gather(1, row) * (to_go >= 0)
     landing = row.masked_fill(to_go != 0, -1)
     times = ends.gather(1, row) - to_go * lengths
-    if len(data.grids) > 3:  # a changing dt must not pile them up
+    if len(data.grids) > 3 or key in data.grids:  # a changing dt or t0 must not pile them up
         data.grids.clear()
-    grid = Grid(times, lengths, landing, observed.gather(1, row) & (to_go == 0))
+        data.memories.clear()
+    memory = data.memories.setdefault(repr(key), {})
+    grid = Grid(times, lengths, landing, observed.gather(1, row) & (to_go == 0), memory=memory)
     data.grids[key] = starts, grid
     return grid
 

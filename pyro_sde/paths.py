@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from . import limits
 from .arrays import per_series
 from .dynamics import Chain, Diffusion, Dynamics
 from .emission import Emission
-from .engine import Tensors, scan
+from .engine import Normal, Tensors, scan
 from .exact import pinned
 from .grid import Grid, grid_through
 from .inputs import Bound, check_inputs, event_inputs, fed_inputs, step_inputs
@@ -62,6 +63,7 @@ class Path:
     Attributes:
         initial: The distribution of the first state, unless that is known.
         inputs: What each solver step reads, as ``scan`` takes it.
+        places: ``[series]``, the position of each in the path that was declared.
         scale: What a minibatch's log-density is multiplied by.
         states: ``[series, time, state]``, once the path has been solved outside an objective.
         is_waiting: Whether that is to happen when its emission is declared.
@@ -81,7 +83,7 @@ class Path:
         if not isinstance(process, SDE | Markov):
             raise TypeError(f"process must be an SDE or a Markov, not {type(process).__name__}.")
         self.name, self.process, self.data, self.plate = name, process, data, plate
-        self.is_discrete = isinstance(process, Markov)
+        self.is_discrete, self.places = isinstance(process, Markov), torch.arange(len(data))
         self.chose_dt = dt is None
         if dt is None:
             dt = data.scales.smallest_gap if self.is_discrete else data.scales.step
@@ -204,9 +206,28 @@ class Path:
         rows = torch.nn.functional.normalize(rows, dim=-1, eps=1e-30)
         return bool(torch.linalg.matrix_rank(rows).max() >= rows.shape[1])
 
+    def normal(self, steps: int, *shape: int) -> Normal:
+        """Noise ``[step, series, *shape]``, which for a series does not depend on the others."""
+        limits.STATES.check(
+            len(self.data) * math.prod(shape),
+            f"The particles of {self.name!r} hold",
+            "Use fewer particles, draws or series at once.",
+        )
+        return Normal.draw((steps, len(self.data), *shape), self.dtype, self.places)
+
+    def uniform(self, steps: int, *shape: int) -> Tensor:
+        return torch.special.ndtr(self.normal(steps, *shape).whole())
+
+    def check_can_keep(self, particles: int, width: int) -> None:
+        limits.KEPT.check(
+            self.grid.dt.numel() * particles * width,
+            f"Whole paths of {self.name!r} take",
+            "Use fewer particles or series at once, or a larger dt.",
+        )
+
     def draw_noise(
         self, particles: int, grid: Grid | None = None, simulates: bool = False
-    ) -> Tensor:
+    ) -> Tensor | Normal:
         """``[step, series, particle, noise]``; for an ODE, a stand-in that takes no memory.
 
         A memory needs more, for the values that it is fed, if it ``simulates`` or any are missing.
@@ -216,10 +237,9 @@ class Path:
             lacks = self.grid.spread(self.data.values).isnan().any(-1) & (self.grid.dt > 0)
             lacks[:, 0] = self.data.values[:, 0].isnan().any(-1)
             size += len(self.data.channels) * bool(simulates or grid or lacks.any())
-        shape = (*(grid or self.grid).dt.shape[::-1], particles, size)
         if not self.dynamics.noise_size:
-            return torch.zeros(1, shape[1], 1, 1, dtype=self.dtype)
-        return torch.randn(shape, dtype=self.dtype)
+            return torch.zeros(1, len(self.data), 1, 1, dtype=self.dtype)
+        return self.normal((grid or self.grid).dt.shape[1], particles, size)
 
     def start(self, proposal: Proposal, noise: Tensor, target: Tensor | None = None) -> Draw:
         """First states ``[series, particle, state]``, from standard normal noise of that shape.
@@ -246,7 +266,7 @@ class Path:
     def solve(
         self,
         first: Tensor,
-        noise: Tensor,
+        noise: Tensor | Normal,
         proposal: Proposal | None = None,
         grid: Grid | None = None,
         restarts: Tensor | None = None,
@@ -276,7 +296,7 @@ class Path:
             _, draws = scan(
                 step,
                 {"z": self.dynamics.begin(first, inputs)},
-                inputs | proposal.inputs | {"noise": noise},
+                {**inputs, **proposal.inputs, "noise": noise},
             )
         self.check_reachable(draws.get("unreachable"))
         return draws
@@ -316,15 +336,15 @@ class Path:
                 "arguments, as in lambda t, z, rate: ..., or leave them out."
             )
 
-    def check_reachable(self, unreachable: Tensor | None) -> None:
+    def check_reachable(self, unreachable: Tensor | None, first_step: int = 0) -> None:
         if unreachable is not None and unreachable.any():
             step, series, _ = unreachable.nonzero()[0].tolist()
             raise ValueError(
                 f"The guide's drift for {self.name!r} leaves the range of the diffusion, in series "
                 f"{self.data.ids[series]!r} at time "
-                f"{self.data.show(self.grid.times[series, step])}: no noise could move the state "
-                "that way. Keep the model's drift in directions without noise, for instance as "
-                "drift + diffusion * u."
+                f"{self.data.show(self.grid.times[series, first_step + step])}: no noise could "
+                "move the state that way. Keep the model's drift in directions without noise, for "
+                "instance as drift + diffusion * u."
             )
 
     def _refuse_arithmetic(self, *args: object, **kwargs: object) -> NoReturn:

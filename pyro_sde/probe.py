@@ -1,16 +1,22 @@
 """Try a model's functions on a few states, to learn their shapes and catch silent mistakes."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .engine import Tensors
+from .engine import Tensors, first_rows
 from .inputs import Bound
 from .laws import Law, unvalidated
 from .plate import Lineage
+
+_RECHECK = 32
+_is_trusted: ContextVar[bool] = ContextVar("is_trusted", default=False)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -18,6 +24,35 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Distribution):
         return [x for part in vars(value).values() for x in tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []
+
+
+@functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _offsets(rows: int, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    offsets = torch.arange(rows * size, dtype=dtype).view(rows, 1, size).sin()
+    return 1 + 0.05 * offsets, 0.01 * offsets.abs()
+
+
+class Trust:
+    """Spares a model that is run again and again most of its checks, once it has passed them."""
+
+    def __init__(self) -> None:
+        self.programs: tuple[object, ...] = ()
+        self.passes = 0
+
+    @contextmanager
+    def __call__(self, *programs: object) -> Iterator[None]:
+        if programs != self.programs:
+            self.programs, self.passes = programs, 0
+        token = _is_trusted.set(self.passes > 1 and self.passes % _RECHECK > 0)
+        try:
+            yield
+        finally:
+            _is_trusted.reset(token)
+        self.passes += 1
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Trust, ()  # a copy has seen nothing, and holds no model
 
 
 class Probe:
@@ -28,13 +63,11 @@ class Probe:
     ) -> None:
         self.rows = next(n for n in (3, 5, 7, 11) if n not in sizes)
         with torch.no_grad():
-            mean = initial.mean  # [series, state]
-            offsets = torch.arange(self.rows * mean.shape[1]).view(self.rows, 1, -1).to(mean).sin()
-            self.z = initial.transform(mean * (1 + 0.05 * offsets) + 0.01 * offsets.abs())[:, 0]
-            self.step = {
-                k: x[0, 0].expand(self.rows, *x.shape[3:]).clone() for k, x in step.items()
-            }
+            stretch, shift = _offsets(self.rows, initial.mean.shape[1], initial.mean.dtype)
+            self.z = initial.transform(torch.addcmul(shift, initial.mean, stretch))[:, 0]
+        self.step = first_rows(step, 3, self.rows)
         self.lineage, self.resolves_time = lineage, resolves_time
+        self.is_trusted = _is_trusted.get()
         lineage.forget([self.z, *self.step.values()])
 
     def __call__(self, function: Bound) -> Any:
@@ -57,7 +90,7 @@ class Probe:
                     "tell one step from the next. Subtract an origin from the times, or use "
                     "float64."
                 )
-        if not torch.equal(z.nan_to_num(), self.z.nan_to_num()):
+        if not self.is_trusted and not torch.equal(z.nan_to_num(), self.z.nan_to_num()):
             raise ValueError(f"{function.what} changes z in place; work on z.clone().")
         return result
 
@@ -69,6 +102,8 @@ class Probe:
         least: float = 0.01,
     ) -> None:
         """Refuse a function whose ``result`` for one state depends on the others, or on chance."""
+        if self.is_trusted:
+            return
         alone = self._evaluate(function, self.z[-1:], {k: x[-1:] for k, x in self.step.items()})
         with torch.no_grad(), unvalidated():
             expected = (together := summarise(result, self.z))[-1].nan_to_num()

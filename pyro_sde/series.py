@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import extras
-from .arrays import pad_times, pad_values, per_series
+from .arrays import check_cells, pad_times, pad_values, per_series
 from .clock import Clock, on_clock
 from .extras import Covariates, PerTime, map_timed
 from .plate import SeriesPlate
@@ -110,6 +110,7 @@ class TimeSeries:
         self.times, self.lengths = pad_times(
             self.clock.numbers(times) if self.clock else times, series
         )
+        check_cells(len(self), self.times.shape[1], width)
         self.channels = _labels(channels, width, "channels")
         self.ids = _labels(ids, len(self), "ids")
         self.indices, self.population = torch.arange(len(self)), len(self)
@@ -118,6 +119,7 @@ class TimeSeries:
         self.layout: dict[str, Any] = {}
         self.unread: tuple[Hashable, ...] = ()
         self.grids: dict[Hashable, Any] = {}  # solver grids, which take a while to lay out
+        self.memories: dict[str, Any] = {}  # each grid's
 
     def _summarise(self, covariates: Mapping[str, Any] | None) -> None:
         for name, given in (covariates or {}).items():
@@ -266,7 +268,7 @@ class TimeSeries:
     def replace(self, **changes: Any) -> TimeSeries:
         """A copy with some attributes changed, unchecked."""
         changed = copy.copy(self)
-        vars(changed).update(changes, grids={})
+        vars(changed).update(changes, grids={}, memories={})
         return changed
 
     def plate(self) -> SeriesPlate:

@@ -1,14 +1,15 @@
 """``scan`` and its compiler. Knows nothing of SDEs or Pyro; see docs/architecture.md."""
 
+from .compiled import first_rows
 from .ensemble import ensemble_max, ensemble_search, ensemble_sum, ensemble_take
-from .noise import Deferred, normal
+from .noise import Normal
 from .record import captured_by
-from .scan import Digest, EagerFallbackWarning, Tensors, eager, scan
+from .scan import Digest, EagerFallbackWarning, Tensors, eager, on_device, scan
 
 __all__ = [
-    "Deferred",
     "Digest",
     "EagerFallbackWarning",
+    "Normal",
     "Tensors",
     "captured_by",
     "eager",
@@ -16,6 +17,7 @@ __all__ = [
     "ensemble_search",
     "ensemble_sum",
     "ensemble_take",
-    "normal",
+    "first_rows",
+    "on_device",
     "scan",
 ]

@@ -138,9 +138,15 @@ class Builder:
         bits = self.pure(f"bitcast <{self.lanes} x i1> {mask} to i{self.lanes}")
         return self.pure(f"icmp ne i{self.lanes} {bits}, 0")
 
+    def splat(self, scalar: str, kind: str) -> str:
+        vector = f"<{self.lanes} x {kind}>"
+        first = self.pure(f"insertelement {vector} poison, {kind} {scalar}, i32 0")
+        return self.pure(
+            f"shufflevector {vector} {first}, {vector} poison, {lane_list([0] * self.lanes)}"
+        )
+
     def broadcast(self, scalar: str) -> Vector:
-        first = self.vector(f"insertelement {self.vec} poison, {self.real} {scalar}, i32 0")
-        return first.shuffle([0] * self.lanes)
+        return Vector(self, self.splat(scalar, self.real))
 
     def to_real(self, value: Integer) -> Vector:
         return self.broadcast(self.pure(f"sitofp i64 {value} to {self.real}"))

@@ -20,7 +20,7 @@ def _format(x: Vector) -> tuple[int, int]:
     return (23, 127) if x.code.bits == 32 else (52, 1023)
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     value = x.code.lift(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         value = value * x + coefficient
@@ -70,8 +70,8 @@ def _reduced_exp(x: Vector) -> tuple[Vector, Vector]:
     n = _nearest(x * math.log2(math.e))
     r = (x - n * _LN2_HIGH) - n * _LN2_LOW
     if x.code.bits == 32:
-        return n, r * _polynomial(r, _fitted(_expm1_ratio, -0.35, 0.35, 5))
-    return n, r * _polynomial(r, [1 / math.factorial(k + 1) for k in range(13)])
+        return n, r * polynomial(r, _fitted(_expm1_ratio, -0.35, 0.35, 5))
+    return n, r * polynomial(r, [1 / math.factorial(k + 1) for k in range(13)])
 
 
 def _decay(x: Vector) -> Vector:
@@ -86,8 +86,8 @@ def _log1p_of_fraction(x: Vector) -> Vector:
     """For ``x`` from 0 to 1."""
     s = x / (x + 2)
     if x.code.bits == 32:
-        return s * _polynomial(s * s, _fitted(_atanh_ratio, 0, 1 / 9, 4))
-    return s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(17)])
+        return s * polynomial(s * s, _fitted(_atanh_ratio, 0, 1 / 9, 4))
+    return s * polynomial(s * s, [2 / (2 * k + 1) for k in range(17)])
 
 
 def _exp(x: Vector) -> Vector:
@@ -120,7 +120,7 @@ def _log(x: Vector) -> Vector:
     n = biased - subnormal.where(2**fraction + bias + fraction, 2**fraction + bias)
     s = (mantissa - 1) / (mantissa + 1)
     series = [2 / (2 * k + 1) for k in range(5 if x.code.bits == 32 else 11)]
-    value = n * _LN2_HIGH + (n * _LN2_LOW + s * _polynomial(s * s, series))
+    value = n * _LN2_HIGH + (n * _LN2_LOW + s * polynomial(s * s, series))
     value = x.test("olt", math.inf).where(value, x)
     return x.test("ogt", 0).where(value, x.test("oeq", 0).where(-math.inf, math.nan))
 
@@ -139,7 +139,7 @@ def _digamma(x: Vector) -> Vector:
     for _ in range(10):  # ψ(y) = ψ(y + 1) − 1 / y, up to where the asymptotic series is exact
         value, y = value - 1 / y, y + 1
     series = [0, 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12]
-    value = value + _log(y) - 0.5 / y - _polynomial(1 / (y * y), series)
+    value = value + _log(y) - 0.5 / y - polynomial(1 / (y * y), series)
     turn = x - x.intrinsic("floor")
     reflected = value - math.pi / _from_library("tan", turn * math.pi)
     return negative.where(turn.test("oeq", 0).where(math.nan, reflected), value)

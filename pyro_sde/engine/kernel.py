@@ -21,7 +21,7 @@ from .schedule import Schedule
 from .transfer import Memory, Transfer
 
 HEADER = ("steps", "used_lanes", "table", "members", "history")
-_SIGNATURE = "@kernel(ptr noalias %arguments, ptr noalias %scratch, i64 %first, i64 %stop)"
+SIGNATURE = "@kernel(ptr noalias %arguments, ptr noalias %scratch, i64 %first, i64 %stop)"
 
 
 class Plan(NamedTuple):
@@ -118,7 +118,7 @@ class _Frame:
             saved = code.advance(saved, code.vec, node.size)
 
     def source(self, summed: int, parts: list, written: list[int]) -> Source:
-        text, imports = self.code.module(_SIGNATURE), sorted(self.code.imports)
+        text, imports = self.code.module(SIGNATURE), sorted(self.code.imports)
         return Source(text, imports, self.schedule.size, summed, parts, written)
 
 

@@ -14,10 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import rearranging  # noqa: F401  (adds its rules)
 from .graph import Graph, Node, Operand, Varies, View
-from .record import DispatchMode, Recording, Slot, Unsupported
+from .record import DispatchMode, Recording, Unsupported, replay
 from .rules import RULES
 
-_FILLS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 _BOOLEAN = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
 
 
@@ -167,39 +166,6 @@ def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _replay(recording: Recording, sources: list[Tensor]) -> list[Tensor]:
-    record = recording.record
-    count = len(recording.examples)
-    values = dict(enumerate(sources[:count]))
-    values.update(
-        (slot, x) for (slot, _), x in zip(record.captures, sources[count:-1], strict=True)
-    )
-
-    def decode(item: Any) -> Any:
-        if isinstance(item, Slot):
-            return (
-                sources[-1][item.position].to(item.dtype) if item.dtype else values[item.position]
-            )
-        return [decode(part) for part in item] if isinstance(item, tuple) else item
-
-    for operator, encoded, keywords, slots, is_tracked in record.calls:
-        torch.set_grad_enabled(is_tracked)  # the caller's block restores it
-        args = decode(encoded)
-        kwargs = {key: decode(value) for key, value in keywords}
-        name = operator.overloadpacket.__name__
-        numbers = [i for i, arg in enumerate(encoded) if isinstance(arg, Slot) and arg.dtype]
-        if name.startswith("as_strided"):
-            raise Unsupported(f"{operator} has no compiled form")
-        if numbers and name in _FILLS:
-            number, args[_FILLS[name]] = args[_FILLS[name]], 1
-            result = operator(*args, **kwargs) * number
-        else:
-            result = (operator.overloadpacket if numbers else operator)(*args, **kwargs)
-        tensors = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        values.update(zip(slots, tensors, strict=True))
-    return [values[slot] for slot in record.results]
-
-
 @torch.inference_mode(False)
 def lower(
     recording: Recording,
@@ -229,7 +195,7 @@ def lower(
     ]
     leaves = [x.requires_grad_() for x, want in zip(sources, wanted or (), strict=False) if want]
     with torch.enable_grad(), mirror:
-        results = _replay(recording, sources)
+        results = replay(recording.record, sources)
     views = [mirror.read(x) for x in results]
     if wanted is None:
         return Lowered(mirror.graph, nodes, views, [], [])

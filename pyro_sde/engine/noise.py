@@ -1,35 +1,48 @@
 """Noise for a scan. Where it would fill the memory, it is drawn a stretch of times at a time."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from . import machine
+from . import jit, machine, threefry
 
-AT_ONCE = 1 << 24  # numbers in the carry or in the noise, over a stretch
+AT_ONCE = 1 << 24  # numbers in the carry and the noise, over a stretch
+
+
+@functools.cache
+def _kernel() -> jit.Kernel:
+    return jit.load_or_compile("threefry", threefry.source)
 
 
 @dataclass(frozen=True)
-class Deferred:
-    """Standard normal ``[time, ...]``, the same whenever the same stretch is asked for."""
+class Normal:
+    """Standard normal ``[time, series, ...]``. A series' numbers depend on its label alone."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    seed: int
+    labels: Tensor  # [series]
+    key: int
+
+    @classmethod
+    def draw(cls, shape: tuple[int, ...], dtype: torch.dtype, labels: Tensor) -> "Normal":
+        """With a key from torch's generator."""
+        assert labels.shape == shape[1:2]
+        return cls(shape, dtype, labels.long().contiguous(), int(torch.randint(2**62, ())))
 
     @property
     def stand_in(self) -> Tensor:
         return torch.zeros((), dtype=self.dtype).expand(self.shape)
 
+    def whole(self) -> Tensor:
+        return self.stretch(0, self.shape[0])
+
     def stretch(self, start: int, length: int) -> Tensor:
-        generator = torch.Generator().manual_seed(self.seed + start)
-        return machine.allocate((length, *self.shape[1:]), self.dtype).normal_(generator=generator)
-
-
-def normal(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | Deferred:
-    """Standard normal numbers ``[time, series, particle, ...]``, as an input of ``scan``."""
-    if math.prod(shape) > AT_ONCE and shape[0] > 1:
-        return Deferred(shape, dtype, int(torch.randint(2**62, ())))
-    return machine.allocate(shape, dtype).normal_()
+        found = machine.allocate((length, *self.shape[1:]), torch.float32)
+        series, width = self.shape[1], math.prod(self.shape[2:])
+        arguments = [self.key, start, series, self.labels.data_ptr(), width, found.data_ptr()]
+        if found.numel():
+            _kernel()(arguments, length * series, threefry.LANES, torch.float32)
+        return found.to(self.dtype)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Tensors = dict[str, Tensor]
 Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
@@ -73,6 +74,7 @@ class Recording(NamedTuple):
     outputs: Tensors
 
 
+_FILLS = {"scalar_tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 # Where an operator takes a number that a 0-d tensor can stand in for.
 _NUMBER_POSITIONS: dict[Any, tuple[int, ...]] = {
     getattr(torch.ops.aten, name): positions
@@ -200,3 +202,42 @@ def captured_by(function: Callable[[Tensor], object], argument: Tensor) -> list[
     with _Recorder([argument]) as recorder:
         function(argument)
     return [recorder.tensors[i] for i in recorder.captured]
+
+
+def replay(
+    record: Record, sources: list[Tensor], device: torch.device | None = None
+) -> list[Tensor]:
+    """The step's results, from its carry, inputs, captures and packed numbers."""
+    count = len(record.carry) + len(record.inputs)
+    values = dict(enumerate(sources[:count]))
+    values.update(
+        (slot, x) for (slot, _), x in zip(record.captures, sources[count:-1], strict=True)
+    )
+
+    def decode(item: Any) -> Any:
+        if isinstance(item, Slot):
+            return (
+                sources[-1][item.position].to(item.dtype) if item.dtype else values[item.position]
+            )
+        if isinstance(item, torch.device):
+            return device or item
+        return [decode(part) for part in item] if isinstance(item, tuple) else item
+
+    for operator, encoded, keywords, slots, is_tracked in record.calls:
+        if device and not slots:  # a check, or a number that the record holds already
+            continue
+        torch.set_grad_enabled(is_tracked)  # the caller's block restores it
+        args = decode(encoded)
+        kwargs = {key: decode(value) for key, value in keywords}
+        name = operator.overloadpacket.__name__
+        numbers = [i for i, arg in enumerate(encoded) if isinstance(arg, Slot) and arg.dtype]
+        if name.startswith("as_strided"):
+            raise Unsupported(f"{operator} has no compiled form")
+        if numbers and name in _FILLS:
+            number, args[_FILLS[name]] = args[_FILLS[name]], 1
+            result = operator(*args, **kwargs) * number
+        else:
+            result = (operator.overloadpacket if numbers else operator)(*args, **kwargs)
+        tensors = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        values.update(zip(slots, tensors, strict=True))
+    return [values[slot] for slot in record.results]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import cast
 
-from .builder import Integer, Vector
+from .builder import Builder, Integer, Vector
 from .functions import FUNCTIONS
 from .graph import Node, View
 from .layout import Packing
@@ -101,6 +101,12 @@ def pool(loops: Loops, node: Node, packing: Packing) -> None:
             code.store(loops.address(node.whole, (chunk, *point)), value)
 
 
+def _own_number(code: Builder, packing: Packing, chunk: Index) -> Vector:
+    """Each lane's place in its ensemble."""
+    places = ", ".join(f"{code.real} {lane % packing.width}.0" for lane in range(code.lanes))
+    return Vector(code, f"<{places}>") + code.to_real(code.linear((chunk.counter, code.lanes)))
+
+
 def exchange(loops: Loops, node: Node, packing: Packing) -> None:
     """Give each lane another member's values, or as the adjoint, add its values to theirs."""
     code, (source, member) = loops.code, node.args
@@ -112,8 +118,7 @@ def exchange(loops: Loops, node: Node, packing: Packing) -> None:
         last = packing.chunks * packing.width - 1
         wanted = wanted.test("olt", last).where(wanted, last)
         # Most steps of a filter resample nothing, and then a lane keeps its own values.
-        places = ", ".join(f"{code.real} {lane % packing.width}.0" for lane in range(code.lanes))
-        own = Vector(code, f"<{places}>") + code.to_real(code.linear((chunk.counter, code.lanes)))
+        own = _own_number(code, packing, chunk)
         moves = code.any(code.masks[wanted.test("une", own).name])
         with code.when(code.pure(f"xor i1 {moves}, true")):
             for point in loops.points(node.shape[1:]):
@@ -190,7 +195,13 @@ def search(loops: Loops, node: Node, packing: Packing) -> None:
     code, span = loops.code, packing.width * packing.chunks
     code.declarations.add(_SEARCH.format(real=code.real))
     arrays = [*(loops.buffer(arg.node) for arg in node.args), "%members", loops.buffer(node)]
-    with code.loop(0, packing.lanes * packing.chunks, span) as first:
+    wanted = [code.lift(0)]
+    for [chunk] in loops.points(node.shape, wanted):  # most steps of a filter resample nothing
+        target = loops.value(node.args[1], (chunk,))
+        wanted[0] = wanted[0] + target.test("ord", target)
+        code.store(loops.address(node.whole, (chunk,)), _own_number(code, packing, chunk))
+    is_wanted = code.any(code.masks[wanted[0].test("ogt", 0).name])
+    with code.when(is_wanted), code.loop(0, packing.lanes * packing.chunks, span) as first:
         pointers = ", ".join(f"ptr {code.advance(x, code.real, first)}" for x in arrays)
         code.lines.append(f"call void @search({pointers}, i64 {span})")
 

@@ -15,10 +15,12 @@ from . import noise
 from .compiled import Compiled
 from .ensemble import ensembles_of
 from .record import Step, Tensors, Traced, Unsupported
+from .replayed import Replayed
 
 Digest = Callable[[Tensors, slice], Tensors]
 
 _eager: ContextVar[bool] = ContextVar("eager", default=False)
+_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
 _reported: set[str] = set()
 
 
@@ -36,10 +38,31 @@ def eager() -> Iterator[None]:
         _eager.reset(token)
 
 
+@contextmanager
+def on_device(device: str | torch.device) -> Iterator[None]:
+    """Run every loop over time on a GPU. Models, data and results stay on the CPU."""
+    try:
+        found = torch.device(device)
+    except RuntimeError:
+        found = None
+    if found is None or found.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or such as 'cuda:1', not {device!r}.")
+    if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"torch finds {torch.cuda.device_count()} GPUs, so device={str(device)!r} is not "
+            "there. Use device='cpu', or install a build of torch for CUDA."
+        )
+    token = _device.set(found if found.type == "cuda" else None)
+    try:
+        yield
+    finally:
+        _device.reset(token)
+
+
 def scan(
     step: Step,
     carry: Tensors,
-    inputs: Mapping[str, Tensor | noise.Deferred],
+    inputs: Mapping[str, Tensor | noise.Normal],
     ensemble: int | None = None,
     *,
     reverse: bool = False,
@@ -65,16 +88,13 @@ def scan(
         The last carry, and the outputs as ``[time, series, particle, ...]``; or their digests,
         joined along the first axis.
     """
-    deferred = {name: x for name, x in inputs.items() if isinstance(x, noise.Deferred)}
+    deferred = {name: x for name, x in inputs.items() if isinstance(x, noise.Normal)}
     tensors = {name: x if isinstance(x, Tensor) else x.stand_in for name, x in inputs.items()}
     steps = _check_shapes(carry, tensors, ensemble)
     run, digest = _executor(step, carry, tensors, ensemble, reverse), digest or (lambda x, _: x)
     width = sum(x.numel() for x in carry.values())
     width += sum(math.prod(x.shape[1:]) for x in deferred.values())
     length = max(1, noise.AT_ONCE // width)
-    if length >= steps and not deferred:
-        carry, outputs = run(carry, tensors, steps)
-        return carry, digest(outputs, slice(0, steps))
 
     def stretch(carry: Tensors, given: Tensors, start: int) -> tuple[Tensors, Tensors]:
         count = min(length, steps - start)
@@ -82,6 +102,8 @@ def scan(
         carry, outputs = run(carry, given | drawn, count)
         return carry, digest(outputs, slice(start, start + count))
 
+    if length >= steps:
+        return stretch(carry, tensors, 0)
     # An eager step cannot be run again later: what it reads may have changed by then.
     can_repeat = torch.is_grad_enabled() and not isinstance(run, _Eager)
     pieces = {name: x.split(length) for name, x in tensors.items() if len(x) > 1}
@@ -120,6 +142,8 @@ def _executor(
 ) -> Callable[[Tensors, Tensors, int], tuple[Tensors, Tensors]]:
     if not _eager.get() and next(iter(carry.values())).is_cpu:
         try:
+            if device := _device.get():
+                return Replayed(step, carry, inputs, ensemble, reverse, device)
             return Compiled(step, carry, inputs, ensemble, reverse)
         except Traced:
             pass

@@ -60,7 +60,7 @@ class Transfer:
                 )
 
     def _move(self, node: Node, memory: Memory, column: int, writes: bool) -> None:
-        """By squares if rows are wide, by one shuffle if they are narrow and adjacent, or singly."""
+        """Wide rows go by squares, narrow and adjacent ones by a shuffle, and others singly."""
         code, width = self.code, self._width(node)
         for chunk, vectors in self._chunks(node):
             (entries, first, _), is_scattered = self._entries(column, chunk), "true"
@@ -68,11 +68,23 @@ class Transfer:
                 with code.loop(0, width, code.lanes) as counter:
                     start = code.minimum(counter, width - code.lanes)  # the last square overlaps
                     cells = code.advance(memory.start, code.real, start)
-                    transpose(code, code.advance(vectors, code.vec, start), cells, memory.stride, entries, writes)
+                    transpose(
+                        code,
+                        code.advance(vectors, code.vec, start),
+                        cells,
+                        memory.stride,
+                        entries,
+                        writes,
+                    )
                 continue
             if width <= _SHUFFLED_UP_TO:
-                kind, order = f"<{code.lanes} x i64>", ", ".join(f"i64 {i}" for i in range(code.lanes))
-                steps = code.emit(f"sub {kind} {code.read(entries, kind)}, {self._splat(first)}")
+                kind, order = (
+                    f"<{code.lanes} x i64>",
+                    ", ".join(f"i64 {i}" for i in range(code.lanes)),
+                )
+                steps = code.emit(
+                    f"sub {kind} {code.read(entries, kind)}, {code.splat(first, 'i64')}"
+                )
                 is_apart = code.any(code.emit(f"icmp ne {kind} {steps}, <{order}>"))
                 has_gaps = code.integer("icmp ne", memory.stride, width)
                 is_scattered = code.pure(f"or i1 {is_apart}, {has_gaps}")
@@ -99,12 +111,6 @@ class Transfer:
         )
         code.write(target, kind, value)
 
-    def _splat(self, value: str) -> str:
-        kind = f"<{self.code.lanes} x i64>"
-        first = self.code.emit(f"insertelement {kind} poison, i64 {value}, i32 0")
-        order = lane_list([0] * self.code.lanes)
-        return self.code.emit(f"shufflevector {kind} {first}, {kind} poison, {order}")
-
     def _runs(self, node: Node, memory: Memory, column: int) -> Iterator[tuple[str, str, str]]:
         """For each series in a vector and each feature: its lanes, the vector, and its cell."""
         code, kind = self.code, f"<{self.code.lanes} x i64>"
@@ -113,7 +119,9 @@ class Transfer:
                 self._entries(x, chunk) for x in (SERIES, column)
             )
             with code.loop(first, code.linear((first, 1), (high, 1), (low, -1), (1, 1))) as row:
-                mask = code.emit(f"icmp eq {kind} {code.read(entries, kind)}, {self._splat(row)}")
+                mask = code.emit(
+                    f"icmp eq {kind} {code.read(entries, kind)}, {code.splat(row, 'i64')}"
+                )
                 for vector, cell in self._features(node, vectors, self._row(memory, row)):
                     yield mask, vector, cell
 

@@ -40,10 +40,17 @@ def _function(bits: int, lanes: int, writes: bool, has_rows: bool) -> tuple[str,
         if not has_rows:
             return code.advance("%cells", code.real, code.linear(("%stride", lane)))
         number = code.read(code.advance("%rows", "i64", lane), "i64")
-        place = code.pure(f"getelementptr {code.real}, ptr %cells, i64 {code.linear((number, '%stride'))}")
-        return code.pure(f"select i1 {code.integer('icmp slt', number, 0)}, ptr {spare}, ptr {place}")
+        place = code.pure(
+            f"getelementptr {code.real}, ptr %cells, i64 {code.linear((number, '%stride'))}"
+        )
+        return code.pure(
+            f"select i1 {code.integer('icmp slt', number, 0)}, ptr {spare}, ptr {place}"
+        )
 
-    ends = [[code.advance("%vectors", code.vec, i) for i in range(lanes)], [*map(row, range(lanes))]]
+    ends = [
+        [code.advance("%vectors", code.vec, i) for i in range(lanes)],
+        [*map(row, range(lanes))],
+    ]
     sources, targets = ends if writes else ends[::-1]
     values = _turned([Vector(code, code.read(x, code.vec)) for x in sources])
     for target, value in zip(targets, values, strict=True):

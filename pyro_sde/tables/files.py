@@ -11,11 +11,13 @@ from typing import Any
 
 import pandas as pd
 
+from pyro_sde import limits
 from pyro_sde.series import TimeSeries
 
 from .cells import find, fold
 from .frames import Layout, from_frame
 
+_SPLIT = "Split it into smaller files, or leave out the columns that are not needed."
 Lines = Iterable[tuple[int, list[str]]]
 
 
@@ -36,9 +38,13 @@ def read_table(
     """
     suffix, wanted = Path(path).suffix.lower(), Layout(time, series, channels, **layout)
     if suffix in (".parquet", ".pq"):
+        import pyarrow.parquet
+
         try:
+            shape = pyarrow.parquet.read_metadata(path)
+            limits.CELLS.check(shape.num_rows * shape.num_columns, f"{path} holds", _SPLIT)
             frame = pd.read_parquet(path)
-        except ValueError as error:
+        except pyarrow.ArrowException as error:
             raise ValueError(f"{path} is not a whole Parquet file ({error}).") from error
         return from_frame(frame, wanted)
     if suffix in (".xlsx", ".xlsm"):
@@ -58,6 +64,7 @@ def read_csv(
     """As ``read_table``, for text separated by commas, semicolons, bars or tabs."""
     wanted = Layout(time, series, channels, **layout)
     remedy = "Save it as CSV in UTF-8, or pass encoding=, such as 'cp1252' or 'utf-16'."
+    limits.TEXT.check(Path(path).stat().st_size, f"{path} holds", _SPLIT)
     try:
         text = Path(path).read_text(encoding)
         for separator in ",;\t|":
@@ -87,6 +94,9 @@ def _sheet(path: str | PathLike[str], name: str | None, layout: Layout) -> pd.Da
     import openpyxl
 
     try:
+        with zipfile.ZipFile(path) as packed:
+            size = sum(x.file_size for x in packed.infolist())
+        limits.WORKBOOK.check(size, f"Unpacked, {path} holds", "Save it as CSV or Parquet.")
         values, formulas = (openpyxl.load_workbook(path, data_only=x) for x in (True, False))
     except (zipfile.BadZipFile, KeyError) as error:
         raise ValueError(f"{path} is not a whole xlsx workbook. Save it again.") from error

@@ -95,11 +95,12 @@ def _covariates(data: TimeSeries, fitted: TimeSeries) -> Covariates:
     return found
 
 
-def is_same(first: TimeSeries, second: TimeSeries) -> bool:
-    def contents(data: TimeSeries) -> list[Tensor]:
-        extras = [*data.events.values(), *map(values_of, data.covariates.values())]
-        extras += [] if data.censoring is None else [data.censoring * data.mask]
-        return [data.times, data.indices, data.mask, data.values.nan_to_num(), *extras]
+def contents(data: TimeSeries) -> list[Tensor]:
+    extras = [*data.events.values(), *map(values_of, data.covariates.values())]
+    extras += [] if data.censoring is None else [data.censoring * data.mask]
+    return [data.times, data.indices, data.mask, data.values.nan_to_num(), *extras]
 
+
+def is_same(first: TimeSeries, second: TimeSeries) -> bool:
     a, b = contents(first), contents(second)
     return len(a) == len(b) and all(map(torch.equal, a, b))

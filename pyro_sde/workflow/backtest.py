@@ -57,11 +57,11 @@ def compare(
     for model, objective in itertools.product(models.values(), choices):
         # One step of each first, so that a refusal of the last does not waste the others.
         trial: Any = options | {"steps": 1, "method": "svi", "progress": False}
-        fit(model, training, objective=objective, **trial)
+        fit(model, training, objective=objective, **trial).finished()
     for (name, model), objective in itertools.product(models.items(), choices):
         if options.get("progress", True):
             print(f"Backtesting {name}.", file=sys.stderr)
-        found = fit(model, training, objective=objective, **options)
+        found = fit(model, training, objective=objective, **options).finished()
         table = score(tasks, [task.forecast(found, draws) for task in tasks])
         evidence = (found.log_evidence(data) - found.log_evidence(training)) / held_out
         tables.append(table.assign(model=name, objective=repr(found.objective), evidence=evidence))

@@ -53,7 +53,7 @@ def _brownian_bridge(fraction: Tensor, step: Tensor, shape: tuple[int, ...]) -> 
 def read_at(path: Path, solved: Solved, times: Tensor) -> Tensors:
     """The path and a draw of each emission at sorted ``times`` ``[series, time]``.
 
-    Each is ``[draw, series, time, state | channel]``, with NaN before the series starts.
+    Each is ``[series, draw, time, state | channel]``, with NaN before the series starts.
     """
     times = times.contiguous()
     started = times >= path.starts[:, None] - TOLERANCE * path.dt
@@ -109,7 +109,7 @@ def read_at(path: Path, solved: Solved, times: Tensor) -> Tensors:
         found[emission.name] = z.new_full((*z.shape[:3], len(emission.channels)), torch.nan)
         drawn = emission.sample(z[started].flatten(0, 1), inputs)
         found[emission.name][started] = drawn.view(-1, draws, len(emission.channels))
-    return {name: x.movedim(2, 0) for name, x in found.items()}
+    return {name: x.transpose(1, 2) for name, x in found.items()}
 
 
 def _column(flags: Tensor, like: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ def to_dataset(found: Draws, data: TimeSeries, times: Tensor, lengths: Tensor) -
 
     def add(name: str, axis: str, labels: Sequence[Hashable]) -> None:
         coords[axis] = _index(labels)
-        values = found.values[name].masked_fill(~listed[..., None], torch.nan)
+        values = found.values[name].masked_fill_(~listed[..., None], torch.nan)
         variables[name] = (("draw", "series", "time", axis), values.numpy())
 
     paths = [path for path, _ in found.example.paths]

@@ -10,7 +10,6 @@ from torch import Tensor
 from pyro_sde.inference.fivo import Resampling
 from pyro_sde.inference.joint import Program, run_joint
 from pyro_sde.inference.latents import setting
-from pyro_sde.inference.loop import Noise, run_particles
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
@@ -66,8 +65,8 @@ def check_paths(model: Program, guide: Program, data: TimeSeries) -> Diagnosis:
         chunk = max(1, min(_FILTERS, 200_000 // path.grid.dt.numel()))
         evidence, effective = [], []
         for _ in range(0, _FILTERS, chunk):
-            resampling = Resampling(path, _PARTICLES, chunk, keeps_weights=True)
-            found = run_particles(path, proposal, Noise.draw(path, chunk * _PARTICLES), resampling)
+            resampling = Resampling(path, _PARTICLES, chunk)
+            found = resampling.run(proposal, ["effective"])
             evidence.append(resampling.log_evidence(found).nan_to_num(-torch.inf))
             effective.append(found.steps["effective"].nan_to_num(1).mean(-1).T / _PARTICLES)
         shares = path.grid.collect(torch.stack(effective).mean(0), data.times.shape[1])

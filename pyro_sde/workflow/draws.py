@@ -1,18 +1,23 @@
 """Draws from a fitted model, as tensors."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from pyro import poutine
 from torch import Tensor
 
+from pyro_sde import limits
 from pyro_sde.engine import Tensors
 from pyro_sde.grid import TOLERANCE, take
 from pyro_sde.inference import NonFiniteError
-from pyro_sde.inference.filtering import causal_filter
-from pyro_sde.inference.fivo import Resampling
+from pyro_sde.inference.filtering import causal_filter, filtered_means
+from pyro_sde.inference.fivo import LINEAGES, Resampling
+from pyro_sde.inference.guide import prototype
 from pyro_sde.inference.joint import (
+    InGroups,
     Joint,
     Program,
     Site,
@@ -23,9 +28,10 @@ from pyro_sde.inference.joint import (
     trace_model,
 )
 from pyro_sde.inference.latents import setting
-from pyro_sde.inference.loop import Noise, run_particles
+from pyro_sde.inference.loop import Noise
 from pyro_sde.paths import Path
 from pyro_sde.plate import NAME
+from pyro_sde.probe import Trust
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 from pyro_sde.sites import rows_at
@@ -34,12 +40,13 @@ from .bridge import Solved, read_at
 from .likelihood import Likelihood, parts, site_weights
 from .stepsize import MAX_STEPS, factor_for
 
-_BUDGET = 20_000_000  # numbers that one run of the loop may hold
-MAX_VALUES = 1_000_000_000  # in one result
+_BUDGET = 50_000_000  # numbers that one run of the loop may hold
 _FILTER_REPLICAS = 128
 
-# For each path: its sites' values, and its log evidence.
-Run = Joint[tuple[Tensors, Tensor]]
+_EVIDENCE = "log evidence"
+
+# For each path: its sites' values and its log evidence, as ``[series, draw, ...]``.
+Run = Joint[Tensors]
 
 
 class Draws(NamedTuple):
@@ -66,8 +73,8 @@ def _draws_of(joint: Run, count: int, log_likelihood: Tensor) -> Draws:
         name: site["value"].detach().expand(count, *site["value"].shape)
         for name, site in _reported(joint.model_trace).items()
     }
-    for _, (found, _) in joint.paths:
-        values |= found
+    for _, found in joint.paths:
+        values |= {key: x.transpose(0, 1) for key, x in found.items() if key != _EVIDENCE}
     return Draws(values, log_likelihood.expand(count, -1), joint)
 
 
@@ -85,7 +92,7 @@ def smoothed_paths(
 ) -> tuple[Solved, Tensor]:
     """One path from each of ``count`` filters, and their log evidence ``[count, series]``."""
     resampling = Resampling(path, particles, count)
-    found = run_particles(path, proposal, Noise.draw(path, count * particles), resampling, True)
+    found = resampling.run(proposal, LINEAGES)
     log_evidence = resampling.log_evidence(found).T
     _check_explained(path, log_evidence)
     chosen = resampling.log_weights(found).softmax(-1).flatten(0, 1).multinomial(1)
@@ -148,9 +155,9 @@ class Sampler:
         shared, effects = parts(self.guide)
         likelihood = Likelihood(self.model, self.guide, data, particles)
 
-        def one_path(path: Path, proposal: Proposal, count: int) -> tuple[Tensors, Tensor]:
+        def one_path(path: Path, proposal: Proposal, count: int) -> Tensors:
             solved, log_evidence = smoothed_paths(path, proposal, count, particles)
-            return read_at(path, solved, times), log_evidence
+            return read_at(path, solved, times[path.places]) | {_EVIDENCE: log_evidence.T}
 
         def run(count: int, point: Tensor | None) -> Draws:
             estimate = likelihood(point) if effects else None
@@ -159,26 +166,27 @@ class Sampler:
                 setting(shared, pinned=point),
                 setting(effects, pinned=estimate and likelihood.draw_effects(estimate)),
             ):
-                joint = run_joint(self.model, self.guide, lambda p, q: one_path(p, q, count), data)
-            own = site_weights(joint, len(data))[1] + sum(found for _, (_, found) in joint.paths)
+                solve = InGroups(partial(one_path, count=count), count * particles)
+                joint = run_joint(self.model, self.guide, solve, data)
+            own = site_weights(joint, len(data))[1] + sum(x[_EVIDENCE].T for _, x in joint.paths)
             return _draws_of(joint, count, estimate.log_likelihood if estimate else own)
 
-        return self._collect(run, particles)
+        return self._collect(run, data, times, particles)
 
     def simulate(self, fitted: TimeSeries | None, blank: TimeSeries) -> Draws:
         """With the global sites as they are for ``fitted`` or, without that, from the prior."""
 
         def run(count: int, point: Tensor | None) -> Draws:
             trace = poutine.Trace() if fitted is None else self._shared_trace(fitted, point)
-            nothing = torch.zeros(len(blank))
+            joint = trace_model(
+                self.model,
+                trace,
+                lambda path: _simulate(_resolved(path), count, blank.times),
+                blank,
+            )
+            return _draws_of(joint, count, torch.zeros(len(blank)))
 
-            def solve(path: Path) -> tuple[Tensors, Tensor]:
-                return _simulate(_resolved(path), count, blank.times), nothing
-
-            joint = trace_model(self.model, trace, solve, blank)
-            return _draws_of(joint, count, nothing)
-
-        return self._collect(run, 1)
+        return self._collect(run, blank, blank.times, 1)
 
     def filter(
         self,
@@ -200,19 +208,23 @@ class Sampler:
         replicas, series = _FILTER_REPLICAS if has_effects else 1, torch.arange(len(data))
         repeated, times = data[series.repeat(replicas)], times.repeat(replicas, 1)
 
-        def one_path(path: Path, count: int) -> tuple[Tensors, Tensor]:
-            found = causal_filter(
-                path, max(4, particles // replicas * 2) if has_effects else particles
-            )
+        size = max(4, particles // replicas * 2) if has_effects else particles
+        references = {}  # any will do, so the first draw's serve the others
+
+        def one_path(path: Path, count: int) -> Tensors:
+            key = (path.name, path.grid.dt.shape, path.state_size)
+            if has_effects or key not in references:
+                references[key] = filtered_means(path, size)
+            found = causal_filter(path, size, count, references[key])
             if not has_effects:
                 _check_explained(path, found.log_evidence[-1:])
             observed = path.grid.observed
-            restarts = found.choose(count).masked_fill(~observed.T[..., None, None], torch.nan)
+            restarts = found.draws.masked_fill_(~observed.T[..., None, None], torch.nan)
             slack = TOLERANCE * path.dt * (-1 if ahead else 1)
             reached = torch.searchsorted(path.grid.times, times + slack, right=True) - 1
             latest = torch.where(observed, torch.arange(observed.shape[1]), -1).cummax(1).values
             so_far = take(found.log_evidence.T, take(latest, reached, -1), 0)
-            return _simulate(path, count, times, restarts, ahead), so_far
+            return _simulate(path, count, times, restarts, ahead) | {_EVIDENCE: so_far}
 
         def run(count: int, point: Tensor | None) -> Draws:
             trace = self._shared_trace(fitted, point)
@@ -220,7 +232,7 @@ class Sampler:
             found = _draws_of(joint, count, torch.zeros(len(data)))
             if not has_effects:
                 return found
-            so_far = sum(x for _, (_, x) in joint.paths).nan_to_num(-1e300, -1e300, -1e300)  # type: ignore[union-attr]
+            so_far = sum(x[_EVIDENCE] for _, x in joint.paths).nan_to_num(-1e300, -1e300, -1e300)  # type: ignore[union-attr]
             weights = so_far.view(replicas, -1).T.softmax(-1)
             rows = weights.multinomial(1).view(len(data), -1) * len(data) + series[:, None]
             sites = ordinary_sites(joint.model_trace)
@@ -234,7 +246,7 @@ class Sampler:
             }
             return found._replace(values=values)
 
-        return self._collect(run, 1)
+        return self._collect(run, data, times, 1)
 
     def _shared_trace(self, fitted: TimeSeries, point: Tensor | None) -> poutine.Trace:
         with setting(parts(self.guide)[0], pinned=point):
@@ -245,27 +257,47 @@ class Sampler:
         return trace
 
     @torch.no_grad()
-    def _collect(self, run: Callable[[int, Tensor | None], Draws], particles: int) -> Draws:
-        found: list[Draws] = []
-        done, count = 0, 1
-        while done < self.draws:
-            part = run(count, None if self.points is None else self.points[done])
-            joint, size = part.example, sum(x[0].numel() for x in part.values.values())
-            if self.draws * size > MAX_VALUES:
-                raise ValueError(
-                    f"{self.draws} draws would hold over {MAX_VALUES:,} numbers. Ask for fewer "
-                    "draws, series or times."
-                )
-            found.append(part._replace(example=found[0].example) if found else part)
-            done += count
-            # Draws can share a run only if they need not differ in any ordinary site.
-            if all(site["is_observed"] for site in ordinary_sites(joint.model_trace).values()):
-                held = sum(
-                    p.grid.dt.numel() * particles * (3 * p.state_size + 5) for p, _ in joint.paths
-                )
-                count = min(max(1, _BUDGET // (1 + held + 8 * size)), self.draws - done)
-        return Draws(
-            {name: torch.cat([part.values[name] for part in found]) for name in found[0].values},
-            torch.cat([part.log_likelihood for part in found]),
-            found[0].example,
+    def _collect(
+        self,
+        run: Callable[[int, Tensor | None], Draws],
+        data: TimeSeries,
+        times: Tensor,
+        particles: int,
+    ) -> Draws:
+        """Make the draws, as many at a time as the memory allows."""
+        paths, trust = list[Path](), Trust()
+        sites = ordinary_sites(prototype(self.model, paths.append, data)).values()
+        width = sum(p.state_size + sum(len(e.channels) for e in p.emissions) for p in paths)
+        size = len(data) * times.shape[1] * width
+        limits.KEPT.check(
+            self.draws * size, f"{self.draws:,} draws hold", "Ask for fewer draws, series or times."
         )
+        held = 8 * size
+        for path in paths:
+            beyond = (times[: len(data), -1] - path.grid.times[:, -1]).max().clamp(min=0) / path.dt
+            steps = particles * int(path.grid.lengths.sum()) + int(beyond) * len(data)
+            held += (steps + path.grid.dt.numel()) * (2 * path.state_size + 1)
+        # Draws can share a run only if they need not differ in any ordinary site. Fewer than fill
+        # the lanes would save little memory, and cost much time.
+        count = max(math.ceil(8 / particles), _BUDGET // (1 + held))
+        count = count if all(site["is_observed"] for site in sites) else 1
+        count = math.ceil(self.draws / math.ceil(self.draws / count))
+        found: Draws | None = None
+        for done in range(0, self.draws, count):
+            with trust():
+                part = run(
+                    min(count, self.draws - done),
+                    None if self.points is None else self.points[done],
+                )
+            if count == self.draws:
+                return part
+            if found is None:
+                values = {k: x.new_empty(self.draws, *x.shape[1:]) for k, x in part.values.items()}
+                found = Draws(
+                    values, torch.empty(self.draws, len(data), dtype=torch.float64), part.example
+                )
+            found.log_likelihood[done : done + count] = part.log_likelihood
+            for name, x in part.values.items():
+                found.values[name][done : done + count] = x
+        assert found is not None
+        return found

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_sde.inference.filtering import causal_filter
+from pyro_sde.inference.filtering import causal_filter, filtered_means
 from pyro_sde.inference.joint import Program, run_joint
 from pyro_sde.inference.latents import setting
 from pyro_sde.laws import moments, unvalidated
@@ -38,7 +38,8 @@ def predict(
 
     def run(path: Path, proposal: Proposal) -> Tensor:
         if causal:
-            return _forecasts(path, causal_filter(path, particles).choose(draws), horizon)
+            found = causal_filter(path, particles, draws, filtered_means(path, particles))
+            return _forecasts(path, found.draws, horizon)
         return _forecasts(path, smoothed_paths(path, proposal, draws, particles)[0].states, horizon)
 
     shared, rows, found = parts(guide)[0], data.times.shape[1], []

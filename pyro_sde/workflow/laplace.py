@@ -27,7 +27,7 @@ class Laplace(Objective):
         super().__init__(1, 1.0)
 
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
-        still = Noise(*map(torch.zeros_like, Noise.draw(path, 1)))
+        still = Noise.none(path, 1)
         return run_particles(path, linearized_proposal(path), still).log_weights().sum(0)[:, 0]
 
 

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyro_sde.engine import Tensors
 from pyro_sde.inference import Guide
 from pyro_sde.inference.fivo import Resampling
-from pyro_sde.inference.joint import Joint, Program, is_per_series, run_joint
+from pyro_sde.inference.joint import InGroups, Joint, Program, is_per_series, run_joint
 from pyro_sde.inference.latents import GaussianSites, setting
-from pyro_sde.inference.loop import Noise, run_particles
 from pyro_sde.inference.renyi import or_impossible, renyi_mean
 from pyro_sde.paths import Path
+from pyro_sde.probe import Trust
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 
@@ -65,6 +66,7 @@ class Likelihood:
     particles: int = 16
     replicas: int = _REPLICAS
     repeated: TimeSeries = field(init=False)
+    trust: Trust = field(default_factory=Trust)
 
     def __post_init__(self) -> None:
         self.replicas = 1 if parts(self.guide)[1] is None else self.replicas
@@ -74,22 +76,21 @@ class Likelihood:
     def __call__(self, point: Tensor | None) -> Estimate:
         """At ``point`` of the global coordinates, or with None, at a draw of the guide's."""
 
-        def run(path: Path, proposal: Proposal) -> tuple[Tensor, int]:
+        def run(path: Path, proposal: Proposal) -> Tensors:
             size = self.particles if path.is_random else 1
-            resampling = Resampling(path, size)
-            found = run_particles(path, proposal, Noise.draw(path, size), resampling)
+            found = (resampling := Resampling(path, size)).run(proposal)
             # A diverged path's terms are vast and cancel, so their rounding can pass for a fit.
             rounding = found.steps["normaliser"][..., 0].amax(0) * torch.finfo(path.dtype).eps
             estimate = resampling.log_evidence(found)[:, 0].masked_fill(rounding > 0.01, -torch.inf)
-            return estimate, size * path.grid.dt.numel()
+            return {"estimate": estimate, "work": size * path.grid.lengths}
 
         shared, effects = parts(self.guide)
-        with setting(shared, pinned=point), setting(effects, degrees=4):
-            joint = run_joint(self.model, self.guide, run, self.repeated)
+        with setting(shared, pinned=point), setting(effects, degrees=4), self.trust():
+            joint = run_joint(self.model, self.guide, InGroups(run, self.particles), self.repeated)
         log_prior, log_weights = site_weights(joint, len(self.repeated))
-        log_weights = log_weights + sum(found for _, (found, _) in joint.paths)
-        log_weights = or_impossible(log_weights).view(self.replicas, -1)
-        return Estimate(log_prior, log_weights, sum(work for _, (_, work) in joint.paths))
+        log_weights = log_weights + sum(found["estimate"] for _, found in joint.paths)
+        work = sum(int(found["work"].sum()) for _, found in joint.paths)
+        return Estimate(log_prior, or_impossible(log_weights).view(self.replicas, -1), work)
 
     def far_out(self, point: Tensor) -> Estimate:
         """For proposals from heavy tails, which a model may reject as impossible."""

@@ -1,9 +1,8 @@
-"""The training loop, and when it stops."""
+"""The training loop: when it stops, and how it recovers."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,7 +13,9 @@ from pyro_sde.inference import Guide, NonFiniteError, Objective
 from pyro_sde.inference.joint import Program
 from pyro_sde.series import TimeSeries
 
-_MAX_FAILURES = 20  # in a row
+_MAX_FAILURES = 20  # in a row, of all steps or of those with one series
+_RETREAT_AFTER, _MAX_RETREATS = 5, 8
+_REMEMBER_EVERY = 20  # steps
 _CLIP = 2.0  # times the recent gradient norm
 _MAX_WINDOWS = 30
 _DECAY = 0.35
@@ -42,42 +43,112 @@ class Pace:
     progress: bool
     schedule: Callable[[int], float] | None = None
 
-
-class _Plateaus:
-    """Lowers the rate when the loss stops falling, and ends when even that does not help."""
-
-    def __init__(self, pace: Pace, batches: int) -> None:
-        # Means over whole passes do not vary with how the series fell into batches.
-        self.group = batches if pace.window >= 4 * batches else 1
-        self.window, self.tolerance = pace.window // self.group * self.group, pace.tolerance
-        self.rate, self.stalls, self.decays = 1.0, 0, 0
-
-    def has_settled(self, losses: list[float]) -> bool:
-        if len(losses) % self.window or len(losses) < 2 * self.window:
-            return False
-        pair = np.array(losses[-2 * self.window :]).reshape(2, -1, self.group).mean(-1)
-        pair = np.nan_to_num(pair, nan=np.nanmax(losses))
-        low, middle, high = np.quantile(pair, [0.25, 0.5, 0.75], axis=1)
-        error = 0.93 * (high - low)[1] * math.sqrt(2 / pair.shape[1])  # of the medians' difference
-        self.stalls = 0 if middle[0] - middle[1] > max(error, self.tolerance) else self.stalls + 1
-        if self.stalls:
-            self.rate, self.decays = self.rate * _DECAY, self.decays + 1
-        return self.stalls >= 2 and self.decays >= 4
+    @property
+    def limit(self) -> int:
+        return self.steps or _MAX_WINDOWS * self.window
 
 
-def _batches(data: TimeSeries, size: int) -> Iterator[TimeSeries]:
-    while True:
-        yield from data.minibatches(size) if size < len(data) else [data]
+@dataclass
+class Progress:
+    """All that a run of the loop has come to, beside the parameters themselves."""
+
+    losses: list[float] = field(default_factory=list)  # NaN for a step that was skipped
+    has_settled: bool = False
+    order: Tensor = field(default_factory=lambda: torch.arange(0))  # the rest of this pass
+    sizes: list[float] = field(default_factory=list)  # of each parameter, at first
+    moments: list[dict[str, Tensor]] = field(default_factory=list)  # Adam's
+    usual_norm: float = math.inf
+    decays: int = 0
+    stalls: int = 0
+    failures: int = 0  # in a row
+    blamed: dict[str, int] = field(default_factory=dict)  # the same, for each series
+    good: list[list[Tensor]] = field(default_factory=list)  # earlier parameters that worked
+    retreats: int = 0
+    caution: float = 1.0  # what they have made of the rate
 
 
-def _adam(parameters: Sequence[Tensor], memory: int) -> torch.optim.Adam:
+def _watch_plateau(done: Progress, pace: Pace, batches: int) -> None:
+    """Lower the rate when the loss stops falling, and end when even that does not help."""
+    # Means over whole passes do not vary with how the series fell into batches.
+    group = batches if pace.window >= 4 * batches else 1
+    window, losses = pace.window // group * group, done.losses
+    if len(losses) % window or len(losses) < 2 * window:
+        return
+    pair = np.array(losses[-2 * window :]).reshape(2, -1, group).mean(-1)
+    pair = np.nan_to_num(pair, nan=np.nanmax(losses))
+    low, middle, high = np.quantile(pair, [0.25, 0.5, 0.75], axis=1)
+    error = 0.93 * (high - low)[1] * math.sqrt(2 / pair.shape[1])  # of the medians' difference
+    done.stalls = 0 if middle[0] - middle[1] > max(error, pace.tolerance) else done.stalls + 1
+    done.decays += bool(done.stalls)
+    done.has_settled = done.stalls >= 2 and done.decays >= 4
+
+
+def _next_batch(data: TimeSeries, size: int, done: Progress) -> TimeSeries:
+    if size >= len(data):
+        return data
+    order = done.order if len(done.order) else torch.randperm(len(data))
+    done.order = order[size:]
+    return data.minibatch(order[:size])
+
+
+def _adam(parameters: Sequence[Tensor], pace: Pace, done: Progress) -> torch.optim.Adam:
     """Adam moves by about its rate whatever the units, so a large parameter gets a larger one."""
+    done.sizes = done.sizes or [max(1.0, float(x.detach().abs().mean()) / 10) for x in parameters]
+    done.moments = done.moments or [{} for _ in parameters]
     groups: dict[float, list[Tensor]] = {}
-    for parameter in parameters:
-        size = float(parameter.detach().abs().mean())
-        groups.setdefault(max(1.0, size / 10), []).append(parameter)
-    sized = [{"params": members, "size": size} for size, members in groups.items()]
-    return torch.optim.Adam(sized, betas=(0.9 if memory > 50 else 0.8, 1 - 1 / memory), fused=True)
+    for parameter, size in zip(parameters, done.sizes, strict=False):
+        groups.setdefault(size, []).append(parameter)
+    memory = 1000 if pace.schedule else pace.window // 2
+    optimiser = torch.optim.Adam(
+        [{"params": members, "size": size} for size, members in groups.items()],
+        betas=(0.9 if memory > 50 else 0.8, 1 - 1 / memory),
+        fused=True,
+    )
+    optimiser.state.update(zip(parameters, done.moments, strict=False))
+    return optimiser
+
+
+def _descend(
+    optimiser: torch.optim.Adam, parameters: Sequence[Tensor], pace: Pace, done: Progress
+) -> None:
+    step = len(done.losses) - 1
+    if not done.good or step % _REMEMBER_EVERY == 0:
+        done.good = [*done.good[-1:], [x.detach().clone() for x in parameters]]
+    # A loss is a sum over series and times, so only a relative limit suits all data.
+    most = math.inf if pace.schedule else _CLIP * done.usual_norm
+    norm = min(most, float(torch.nn.utils.clip_grad_norm_(parameters, most, foreach=True)))
+    done.usual_norm = 0.9 * done.usual_norm + 0.1 * norm if most < math.inf else norm or math.inf
+    cosine = 0.01 + 0.495 * (1 + math.cos(math.pi * step / pace.limit))
+    rate = (
+        (cosine if pace.steps else _DECAY**done.decays)
+        * pace.learning_rate
+        * min(1, (step + 1) / 10)
+    )
+    for group in optimiser.param_groups:
+        group["lr"] = done.caution * (
+            pace.schedule(step) if pace.schedule else rate * group["size"]
+        )
+    optimiser.step()
+    optimiser.zero_grad()
+
+
+@torch.no_grad()
+def _recover(
+    error: NonFiniteError, parameters: Sequence[Tensor], pace: Pace, done: Progress
+) -> None:
+    """Skip a failed step. After several, go back to parameters that worked, at half the rate."""
+    done.failures += 1
+    for series in map(repr, error.series):
+        done.blamed[series] = done.blamed.get(series, 0) + 1
+    if done.good and done.failures >= _RETREAT_AFTER and done.retreats < _MAX_RETREATS:
+        for parameter, earlier in zip(parameters, done.good[0], strict=False):
+            parameter.copy_(earlier)
+        for moments in done.moments:
+            moments.clear()
+        done.good, done.failures, done.blamed = done.good[:1], 0, {}
+        done.retreats, done.caution = done.retreats + 1, done.caution / 2
+    elif (count := max([done.failures, *done.blamed.values()])) >= min(_MAX_FAILURES, pace.limit):
+        raise NonFiniteError(f"{count} steps in a row failed. {error}") from error
 
 
 def train(
@@ -87,52 +158,41 @@ def train(
     data: TimeSeries,
     trainable: Callable[[], Sequence[Tensor]],
     pace: Pace,
-) -> tuple[list[float], bool]:
-    """Run Adam on ``trainable()``.
-
-    Returns each step's loss, NaN for a step that was skipped, and whether the loss settled.
-    """
+    done: Progress,
+    after_step: Callable[[], None] = lambda: None,
+) -> None:
+    """Run Adam on ``trainable()``, going on from ``done``, which is kept up to date."""
     if isinstance(guide, Guide):
         guide.detaches_density = True
-    losses: list[float] = []
-    plateaus = _Plateaus(pace, math.ceil(len(data) / pace.batch_size))
-    limit = pace.steps or _MAX_WINDOWS * pace.window
-    optimiser, usual_norm, failures = None, math.inf, 0
+    optimiser, name = None, type(objective).__name__
     with tqdm(
-        total=pace.steps, desc=type(objective).__name__, disable=not pace.progress, mininterval=0.5
+        total=pace.steps,
+        initial=len(done.losses),
+        desc=name,
+        disable=not pace.progress,
+        mininterval=0.5,
     ) as bar:
-        for step, batch in enumerate(itertools.islice(_batches(data, pace.batch_size), limit)):
-            bar.update()
+        while len(done.losses) < pace.limit and not done.has_settled:
+            batch = _next_batch(data, pace.batch_size, done)
             try:
-                losses.append(objective.loss_and_grads(model, guide, batch))
+                done.losses.append(objective.loss_and_grads(model, guide, batch))
             except NonFiniteError as error:
-                losses.append(math.nan)
-                failures += 1
-                if failures == min(_MAX_FAILURES, limit):
-                    raise NonFiniteError(f"{failures} steps in a row failed. {error}") from error
-                continue
-            failures, parameters = 0, trainable()
-            if not parameters:
-                return losses, True
-            # A loss is a sum over series and times, so only a relative limit suits all data.
-            most = math.inf if pace.schedule else _CLIP * usual_norm
-            norm = min(most, float(torch.nn.utils.clip_grad_norm_(parameters, most, foreach=True)))
-            usual_norm = 0.9 * usual_norm + 0.1 * norm if most < math.inf else norm or math.inf
-            rate = (
-                0.01 + 0.495 * (1 + math.cos(math.pi * step / limit))
-                if pace.steps
-                else plateaus.rate
-            )
-            optimiser = optimiser or _adam(parameters, 1000 if pace.schedule else pace.window // 2)
-            rate *= pace.learning_rate * min(1, (step + 1) / 10)
-            for group in optimiser.param_groups:
-                group["lr"] = pace.schedule(step) if pace.schedule else rate * group["size"]
-            optimiser.step()
-            optimiser.zero_grad()
-            bar.set_postfix_str(f"loss {losses[-1]:.6g}", refresh=False)
-            is_annealed = not callable(objective.beta) or objective.beta(
-                objective.steps_taken
-            ) == objective.beta(10**9)
-            if not pace.steps and is_annealed and plateaus.has_settled(losses):
-                return losses, True
-    return losses, False
+                done.losses.append(math.nan)
+                _recover(error, trainable(), pace, done)
+            else:
+                done.failures = 0
+                for series in map(repr, batch.ids) if done.blamed else ():
+                    done.blamed.pop(series, None)
+                if not (parameters := trainable()):
+                    done.has_settled = True
+                    return
+                optimiser = optimiser or _adam(parameters, pace, done)
+                _descend(optimiser, parameters, pace, done)
+                beta = objective.beta
+                if not pace.steps and (
+                    not callable(beta) or beta(objective.steps_taken) == beta(10**9)
+                ):
+                    _watch_plateau(done, pace, math.ceil(len(data) / pace.batch_size))
+            bar.set_postfix_str(f"loss {done.losses[-1]:.6g}", refresh=False)
+            bar.update()
+            after_step()

@@ -14,7 +14,7 @@ from pyro_sde.series import TimeSeries
 
 from .adoption import is_same
 from .likelihood import parts
-from .optimise import Pace, train
+from .optimise import Pace, Progress, train
 from .ownership import Parameters
 
 
@@ -57,7 +57,7 @@ def refitted(
         with setting(guide, **fresh):
             if fresh:
                 pace = Pace(0.1, len(data), None, window=25, tolerance=0.1, progress=False)
-                train(FIVO(), model, guide, data, lambda: parameters, pace)
+                train(FIVO(), model, guide, data, lambda: parameters, pace, Progress())
             yield
     finally:
         store.forget(parameters)

@@ -12,8 +12,10 @@ import pyro
 import torch
 from torch import Tensor
 
+from pyro_sde import limits
 from pyro_sde.arrays import per_series
 from pyro_sde.dynamics import Diffusion
+from pyro_sde.engine import on_device
 from pyro_sde.inference import Guide, LinearizedGuide, Objective
 from pyro_sde.inference.joint import Program
 from pyro_sde.inference.latents import setting
@@ -53,6 +55,8 @@ class Fit:
         corrected: The global sites' draws from importance sampling or MCMC, if either ran.
         has_settled: Whether the loss stopped falling; None if the steps were given.
         reads_later_inputs: Whether a forecast must keep later rows for their ``PerTime`` inputs.
+        was_interrupted: Whether Ctrl-C ended the fit early.
+        device: Where queries run their loops.
     """
 
     model: Program
@@ -67,9 +71,17 @@ class Fit:
     corrected: Posterior | None = None
     has_settled: bool | None = None
     reads_later_inputs: bool = False
+    was_interrupted: bool = False
+    device: str = "cpu"
 
     def __repr__(self) -> str:
         return "\n  ".join([f"Fit to {self.data!r}", *self.notes])
+
+    def finished(self) -> Fit:
+        """This fit, unless Ctrl-C ended it; that is then passed on, to stop a loop over fits."""
+        if self.was_interrupted:
+            raise KeyboardInterrupt
+        return self
 
     def scope(self) -> AbstractContextManager[None]:
         """Inside this, ``pyro.param`` and the model's networks hold the fitted values."""
@@ -205,6 +217,7 @@ class Fit:
         fit's.
         """
         data = self._adopt(data)
+        _check_counts(draws, particles)
         with self._query(seed), self._refitted(data, also_shared=True):
             likelihood, shared = (
                 Likelihood(self.model, self.guide, data, particles),
@@ -262,6 +275,7 @@ class Fit:
                 "Otherwise use backtest()."
             )
         particles = particles or (512 if causal else 16)
+        _check_counts(draws, particles)
         with self._query(seed):
             found = predict(self.model, self.guide, data, horizon, causal, draws, particles)
         return k_step_scores(found.numpy(), data.values.numpy(), first)
@@ -295,10 +309,9 @@ class Fit:
         data, found = self._adopt(self.data if data is None else data), self.corrected
         chains = 1 if found is None else len(found.points)
         with self._query(seed), self._refitted(data):
+            sampler, stats = self._sampler(draws, particles), {}
             prior = Sampler(self.model, self.guide, draws, None).simulate(None, data.blank())
-            if found is None:
-                sampler, stats = self._sampler(draws, particles), {}
-            else:
+            if found is not None:
                 chosen = found.choose(chains * draws)
                 points = found.points.flatten(0, 1)[chosen]
                 sampler = Sampler(self.model, self.guide, len(chosen), points)
@@ -335,9 +348,9 @@ class Fit:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the fit, with its training data, to one safetensors file; see ``load``."""
-        from .saving import save
+        from . import archive, saving
 
-        save(self, path)
+        archive.write(path, saving.pack(self))
 
     def report(
         self, path: str | PathLike[str], data: TimeSeries | None = None, *, title: str = "Fit"
@@ -377,10 +390,7 @@ class Fit:
         return xr.DataArray(torch.stack(values).numpy(), dims=("draw", "point", *axes))
 
     def _sampler(self, draws: int, particles: int = 1) -> Sampler:
-        if draws < 1 or particles < 1:
-            raise ValueError(
-                f"draws and particles must be at least 1, not {draws} and {particles}."
-            )
+        _check_counts(draws, particles)
         found = self.corrected
         points = None if found is None else found.points.flatten(0, 1)[found.choose(draws)]
         return Sampler(self.model, self.guide, draws, points)
@@ -400,10 +410,16 @@ class Fit:
 
     @contextmanager
     def _query(self, seed: int | None) -> Iterator[None]:
-        with seeded(self.seed if seed is None else seed), self.scope():
+        with seeded(self.seed if seed is None else seed), self.scope(), on_device(self.device):
             yield
 
     def _refitted(
         self, data: TimeSeries, also_shared: bool = False
     ) -> AbstractContextManager[None]:
         return refitted(self.model, self.guide, self.data, data, self._parameters, also_shared)
+
+
+def _check_counts(draws: int, particles: int) -> None:
+    if draws < 1 or particles < 1:
+        raise ValueError(f"draws and particles must be at least 1, not {draws} and {particles}.")
+    limits.DRAWS.check(draws, "You asked for", "Ask for fewer draws.")

@@ -39,39 +39,43 @@ _DATA = "times lengths starts values censoring events channels ids indices popul
 _RECORDS = ("seed", "losses", "notes", "has_settled", "reads_later_inputs")
 
 
-def save(fit: Fit, path: str | PathLike[str]) -> None:
+def pack(fit: Fit) -> dict[str, Any]:
     with seeded(0), fit.scope():
         sites = ordinary_sites(trace_guide(fit.guide, fit.data)[0])
         points = {name: site["value"].detach() for name, site in sites.items()}
-        content = {
+        content: dict[str, Any] = {
             "model": _describe(fit.model, BUILT_IN),
             "guide": _describe(fit.guide, _GUIDES),
             "objective": _describe(fit.objective, _OBJECTIVES),
             "fingerprint": fingerprint.evaluate(fit.model, fit.data, points),
             "points": points,
             "learned": _learned(fit.model, fit.guide),
-            "data": _pack(fit.data),
+            "data": _pack_data(fit.data),
             "corrected": fit.corrected and vars(fit.corrected),
         }
-        archive.write(path, content | {name: getattr(fit, name) for name in _RECORDS})
+        content["learned"] = {name: x.detach().clone() for name, x in content["learned"].items()}
+    return content | {name: getattr(fit, name) for name in _RECORDS}
 
 
 def load(
     path: str | PathLike[str],
     model: Program | None = None,
     guide: Program | Callable[[Program], Guide] | None = None,
+    *,
+    device: str = "cpu",
 ) -> Fit:
-    """Open what ``Fit.save`` wrote.
+    """Open what ``Fit.save`` wrote, or a checkpoint.
 
     Args:
         path: The file.
         model: The model as it was given to ``fit``, unless it is one of ``models.BUILT_IN``. It is
             checked against the one that was fitted.
         guide: Likewise, if it was hand-written or had ``sites=``.
+        device: For its queries; see ``fit``.
     """
     saved = archive.read(path)
     model, guide = copy.deepcopy((model, guide))
-    data = _unpack(saved["data"])
+    data = unpack_data(saved["data"])
     model = model if model is not None else _build(saved["model"], BUILT_IN, "model", path)
     assert model is not None
     chosen: Any = guide(model) if isinstance(guide, type) else guide
@@ -84,10 +88,7 @@ def load(
             prototype(model, lambda path: None, data)
             own = parameters.trainable()
             trace_guide(chosen, data)
-            _restore(_learned(model, chosen), saved["learned"])
-            found = fingerprint.evaluate(model, data, dict(saved["points"]))
-            if part := fingerprint.difference(saved["fingerprint"], found, saved["points"]):
-                raise ValueError(f"{part} differs")
+            restore(saved, model, chosen, data)
         except (ValueError, RuntimeError, LookupError) as error:
             raise ValueError(
                 f"This is not the model that {path} was fitted with: {str(error).rstrip('.')}. "
@@ -96,7 +97,25 @@ def load(
         parameters.keep(model, chosen)
     corrected = saved["corrected"] and Posterior(**saved["corrected"])
     records = {name: saved[name] for name in _RECORDS}
-    return Fit(model, chosen, objective, data, parameters, own, corrected=corrected, **records)
+    return Fit(
+        model,
+        chosen,
+        objective,
+        data,
+        parameters,
+        own,
+        corrected=corrected,
+        device=device,
+        **records,
+    )
+
+
+def restore(saved: dict[str, Any], model: Program, guide: Program, data: TimeSeries) -> None:
+    """Inside a fit's scope, put back what was learned, and check that the model is the same."""
+    _restore(_learned(model, guide), saved["learned"])
+    found = fingerprint.evaluate(model, data, dict(saved["points"]))
+    if part := fingerprint.difference(saved["fingerprint"], found, saved["points"]):
+        raise ValueError(f"{part} differs")
 
 
 def _describe(part: Any, known: dict[str, Any]) -> dict[str, Any]:
@@ -146,7 +165,7 @@ def _restore(live: Tensors, saved: Tensors) -> None:
             live[name].copy_(saved[name])
 
 
-def _pack(data: TimeSeries) -> dict[str, Any]:
+def _pack_data(data: TimeSeries) -> dict[str, Any]:
     return {name: getattr(data, name) for name in _DATA.split()} | {
         "scales": data.scales._asdict(),
         "clock": data.clock and dataclasses.asdict(data.clock),
@@ -156,7 +175,7 @@ def _pack(data: TimeSeries) -> dict[str, Any]:
     }
 
 
-def _unpack(packed: dict[str, Any]) -> TimeSeries:
+def unpack_data(packed: dict[str, Any]) -> TimeSeries:
     covariates = packed["covariates"].items()
     changes = {
         "scales": Scales(**packed["scales"]),

@@ -1,8 +1,10 @@
 """The stages of a fit: training, refining the solver's step, and correcting the posterior."""
 
 import itertools
+import math
 import sys
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from pyro_sde.paths import Path
 from pyro_sde.series import TimeSeries
 
 from . import stepsize
+from .checkpoints import Journal
 from .likelihood import Likelihood, parts
 from .optimise import Pace, train
 from .ownership import Parameters
@@ -23,39 +26,69 @@ from .results import Fit
 class Stages:
     """Fills in a ``Fit``, inside its scope."""
 
-    def __init__(self, result: Fit, parameters: Parameters, own: list[Tensor], pace: Pace) -> None:
+    def __init__(
+        self, result: Fit, parameters: Parameters, own: list[Tensor], pace: Pace, journal: Journal
+    ) -> None:
         self.fit, self.parameters, self.own, self.pace = result, parameters, own, pace
-        self.refinable: list[Path] = []
+        self.journal, self.refinable = journal, list[Path]()
 
     def say(self, note: str) -> None:
         self.fit.notes.append(note)
         if self.pace.progress:
             print(note, file=sys.stderr)
 
+    def _train_on(self, data: TimeSeries, pace: Pace) -> tuple[list[float], bool, int]:
+        """The losses, whether they settled, and how often training went back."""
+        fit, journal = self.fit, self.journal
+
+        def run() -> tuple[list[float], bool, int]:
+            done = journal.resume(data, pace.batch_size)
+            if done.losses and pace.progress:
+                print(f"Resuming from {journal.path}.", file=sys.stderr)
+            programs = fit.objective, fit.model, fit.guide
+            try:
+                with journal.deferring_interrupts():
+                    train(
+                        *programs,
+                        data,
+                        self.parameters.trainable,
+                        pace,
+                        done,
+                        partial(journal.after_step, data, done),
+                    )
+            except KeyboardInterrupt:
+                fit.losses += done.losses
+                raise
+            journal.after_stage(data, done)
+            if isinstance(fit.guide, Guide) and fit.guide.autoguide and fit.guide.shared:
+                _match_autoguide(fit.guide, data)
+            return done.losses, done.has_settled, done.retreats
+
+        return journal.remembered(run)
+
     def train(self, pace: Pace) -> None:
-        fit = self.fit
-        losses, settled = train(
-            fit.objective, fit.model, fit.guide, fit.data, self.parameters.trainable, pace
-        )
-        fit.losses += losses
+        losses, settled, retreats = self._train_on(self.fit.data, pace)
+        self.fit.losses += losses
         if not pace.steps:
-            fit.has_settled = settled
+            self.fit.has_settled = settled
             outcome = "settled" if settled else "was still falling"
             self.say(f"The loss {outcome} after {len(losses)} steps.")
-        if isinstance(fit.guide, Guide) and fit.guide.autoguide and fit.guide.shared:
-            _match_autoguide(fit.guide, fit.data)
+        if skipped := sum(map(math.isnan, losses)):
+            self.say(
+                f"{skipped} steps were not finite, and were skipped. Training went back to earlier "
+                f"parameters {retreats} times."
+            )
 
     def approach(self, paths: list[Path]) -> None:
         """Fit ever longer beginnings first: an ODE over many cycles has a mode for each phase."""
-        fit, data = self.fit, self.fit.data
+        data = self.fit.data
         counts = data.observed.sum(1)
         is_long = counts.median() >= 16
         if self.pace.steps or not is_long or all(path.dynamics.noise_size for path in paths):
             return
         for share in (0.3, 0.6):
             beginning = data.until(data.time_of((share * counts).ceil()))
-            pace = replace(self.pace, steps=4 * self.pace.window)
-            train(fit.objective, fit.model, fit.guide, beginning, self.parameters.trainable, pace)
+            self._train_on(beginning, replace(self.pace, steps=4 * self.pace.window))
 
     @property
     def step(self) -> float:
@@ -73,13 +106,15 @@ class Stages:
 
     def train_and_refine(self, paths: list[Path], will_correct: bool) -> None:
         fit, pace, refine, self.refinable = self.fit, self.pace, self.refine, paths
-        refine(max(map(stepsize.stiffness, paths)) / 0.5)
+        refine(self.journal.remembered(lambda: max(map(stepsize.stiffness, paths))) / 0.5)
         order = min(getattr(path.dynamics, "order", 1) for path in paths)
         self.approach(paths)
         for attempt in itertools.count():
             try:
                 self.train(pace)
-                error = stepsize.step_error(fit.model, fit.guide, fit.data, self.own)
+                error = self.journal.remembered(
+                    partial(stepsize.step_error, fit.model, fit.guide, fit.data, self.own)
+                )
             except NonFiniteError:  # perhaps a stiffer drift than at the start
                 if attempt >= 2 or refine(8) == 1:
                     raise

@@ -1,10 +1,15 @@
 """``fit``, and what it chooses."""
 
 import copy
+import hashlib
 from collections import UserDict
 from collections.abc import Callable, Iterator
+from os import PathLike
 from typing import Literal
 
+from torch import nn
+
+from pyro_sde.engine import on_device
 from pyro_sde.extras import Covariates, PerTime
 from pyro_sde.inference import (
     FIVO,
@@ -14,6 +19,7 @@ from pyro_sde.inference import (
     Objective,
     RenyiELBO,
     TorchsdeELBO,
+    processes,
 )
 from pyro_sde.inference.guide import prototype
 from pyro_sde.inference.joint import Program
@@ -21,6 +27,8 @@ from pyro_sde.paths import Path
 from pyro_sde.series import TimeSeries
 
 from . import stepsize
+from .adoption import contents
+from .checkpoints import Journal
 from .optimise import Pace
 from .ownership import Parameters, seeded
 from .results import Fit
@@ -68,6 +76,22 @@ def _suits_midpoint(paths: list[Path], guide: Program, objective: Objective | No
     return is_ours and all(path.dynamics.noise_size <= 4 for path in paths)
 
 
+def _agree(model: Program, data: TimeSeries, parameters: Parameters) -> None:
+    """Give every process the first one's networks and random numbers."""
+    if processes.count() == 1:
+        return
+    digest = hashlib.sha256(b"".join(x.numpy().tobytes() for x in contents(data))).digest()
+    if len(set(processes.gathered(digest))) > 1:
+        raise ValueError(
+            "The processes hold different data. Give each all of it, with a seed if it is "
+            "simulated; or for separate fits, pass distributed=False."
+        )
+    processes.agree_on_chance()
+    prototype(model, lambda path: None, data)
+    buffers = model.state_dict().values() if isinstance(model, nn.Module) else ()
+    processes.agree_on([*parameters.trainable(), *buffers])
+
+
 def fit(
     model: Program,
     data: TimeSeries,
@@ -80,10 +104,15 @@ def fit(
     batch_size: int | None = None,
     seed: int | None = None,
     progress: bool = True,
+    checkpoint: str | PathLike[str] | None = None,
+    checkpoint_every: float = 30.0,
+    device: str = "cpu",
+    distributed: bool = True,
 ) -> Fit:
     """Fit a model. What is left out is chosen from the model and the data; see ``Fit.notes``.
 
-    The arguments are left as they were: the result owns all that was learned.
+    The arguments are left as they were: the result owns all that was learned. Ctrl-C returns the
+    fit so far.
 
     Args:
         model: A Pyro model that takes a ``TimeSeries``.
@@ -98,6 +127,12 @@ def fit(
         batch_size: Series in each step.
         seed: Makes the fit, and its queries, repeatable.
         progress: Whether to show progress and the choices made, on standard error.
+        checkpoint: A file to write the progress to, which ``load`` opens. If it is there already,
+            the fit goes on from it, to the result that it would have had without the stop.
+        checkpoint_every: Seconds between two checkpoints; 0 for one after each step.
+        device: ``"cuda"`` runs the loops over time on a GPU, for the queries too.
+        distributed: Whether the processes that ``torchrun`` starts share this fit. Only the first
+            of them then writes files.
     """
     if not isinstance(data, TimeSeries) or data.is_blank:
         raise TypeError("data must be a TimeSeries with values; see TimeSeries and read_csv.")
@@ -121,8 +156,9 @@ def fit(
     model, guide, objective = copy.deepcopy((model, guide, objective))
     data = data.rescaled()  # a subset's own, so that nothing held out reaches the fit
     parameters, paths = Parameters(data.values.dtype), list[Path]()
-    with seeded(seed), parameters.scope():
-        covariates = _Watched(data.covariates)
+    with processes.together(distributed), seeded(seed), parameters.scope(), on_device(device):
+        progress, covariates = progress and not processes.rank(), _Watched(data.covariates)
+        _agree(model, data, parameters)
         prototype(model, paths.append, data.replace(covariates=covariates))
         if ignored := set(data.events) - {name for path in paths for name in path.events}:
             raise ValueError(
@@ -156,22 +192,30 @@ def fit(
             progress=progress,
             schedule=schedule,
         )
-        result = Fit(model, chosen, objective, data[:], parameters, own, seed)
+        result = Fit(model, chosen, objective, data[:], parameters, own, seed, device=device)
         result.reads_later_inputs = any(
             isinstance(x, PerTime) for p in paths for x in p.given_inputs.values()
         )
-        stages = Stages(result, parameters, own, pace)
-        stages.say(
-            f"Fitting with {getattr(chosen, '__name__', type(chosen).__name__)} and {objective!r}."
-        )
+        name = getattr(chosen, "__name__", type(chosen).__name__)
+        settings = {"guide": name, "objective": repr(objective), "seed": seed, "steps": steps}
+        settings |= {"learning_rate": pace.learning_rate, "batch_size": pace.batch_size}
+        journal = Journal(result, checkpoint, checkpoint_every, settings)
+        stages = Stages(result, parameters, own, pace, journal)
+        stages.say(f"Fitting with {name} and {objective!r}.")
         for note in _remarks(data, paths, covariates.read):
             stages.say(note)
-        if chooses_step:
-            stages.train_and_refine(solved, will_correct=method != "svi")
-        else:
-            stages.approach(paths if is_small else [])
-            stages.train(pace)
-        if method != "svi":
-            stages.correct(always_mcmc=method == "pmmh")
+        try:
+            if chooses_step:
+                stages.train_and_refine(solved, will_correct=method != "svi")
+            else:
+                stages.approach(paths if is_small else [])
+                stages.train(pace)
+            if method != "svi":
+                stages.correct(always_mcmc=method == "pmmh")
+        except KeyboardInterrupt:
+            if not result.losses:  # the guide may be half made
+                raise
+            result.was_interrupted, result.has_settled = True, bool(result.has_settled)
+            stages.say(f"Interrupted after {len(result.losses)} steps: this fit is unfinished.")
         parameters.keep(model, chosen)
     return result

@@ -1,6 +1,7 @@
 """What each command does, in terms of the public functions."""
 
 import inspect
+import os
 import re
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor
 
 import pyro_sde as sde
 from pyro_sde.clock import UNITS
+from pyro_sde.inference import processes
 from pyro_sde.tables.dates import read_times
 from pyro_sde.workflow import archive
 from pyro_sde.workflow.datasets import measured
@@ -31,11 +33,13 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _say(note: str, quiet: bool) -> None:
-    if not quiet:
+    if not quiet and os.environ.get("RANK", "0") == "0":
         print(note, file=sys.stderr)
 
 
 def _give(table: pd.DataFrame, out: Path | None) -> None:
+    if processes.is_follower():
+        return
     if out is None:
         sys.stdout.write(as_csv(table))
     else:
@@ -84,7 +88,7 @@ def _open(
     if model:  # the tensors that its file makes must be of the fit's kind
         with default_dtype(archive.read(saved)["data"]["values"].dtype):
             program = model_named(model)
-    found = sde.load(saved, program)
+    found = sde.load(saved, program, device=reading.pop("device"))
     found.seed, layout = seed, found.data.layout
     if table is None:
         return found, found.data
@@ -105,6 +109,7 @@ def fit(
     objective: str | None,
     method: Any,
     steps: int | None,
+    device: str,
     quantiles: str,
     seed: int,
     quiet: bool,
@@ -115,12 +120,25 @@ def fit(
     with default_dtype(data.values.dtype):
         program = model_named(model)
     _say(f"Read {data!r}.", quiet)
-    found = sde.fit(
-        program, data, objective=chosen, method=method, steps=steps, seed=seed, progress=not quiet
+    checkpoint = (
+        out.with_name(out.name + ".checkpoint") if out.is_file() or not out.exists() else None
     )
-    found.save(out)
+    options: dict[str, Any] = {"method": method, "steps": steps, "seed": seed, "device": device}
+    found = sde.fit(
+        program, data, objective=chosen, progress=not quiet, checkpoint=checkpoint, **options
+    )
+    if processes.is_follower():
+        return
+    if found.was_interrupted and checkpoint:
+        print(
+            f"The fit so far is in {checkpoint}. The same command goes on from it.", file=sys.stderr
+        )
+    found.finished().save(out)
+    if checkpoint:
+        checkpoint.unlink(missing_ok=True)
     _say(f"Saved the fit in {out}.", quiet)
-    _give(parameters(found, levels), None)
+    if len(table_of_parameters := parameters(found, levels)):
+        _give(table_of_parameters, None)
 
 
 def _summary(draws: xr.Dataset, quantiles: list[float], states: bool) -> pd.DataFrame:
@@ -176,7 +194,7 @@ def compare(
     quiet: bool,
     **others: Any,
 ) -> None:
-    names = ("method", "steps", "train", "origins", "horizon", "draws", "seed")
+    names = ("method", "steps", "train", "origins", "horizon", "draws", "seed", "device")
     options = {name: others.pop(name) for name in names}
     objectives = [objective_named(text) for text in objective or ()]
     data = _read(table, _given(others))

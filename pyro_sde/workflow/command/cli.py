@@ -9,13 +9,13 @@ import typer
 
 from . import options as o
 
-BAD_INPUT, DIVERGED, CHECKS_FAILED = 3, 4, 5
+BAD_INPUT, DIVERGED, CHECKS_FAILED, INTERRUPTED = 3, 4, 5, 130
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 @app.callback(
     epilog="Exit codes: 0 done; 2 wrong usage; 3 a table, model or file that cannot be used; "
-    "4 the fit diverged; 5 a check failed, under report --strict."
+    "4 the fit diverged; 5 a check failed, under report --strict; 130 Ctrl-C."
 )
 def main() -> None:
     """Learn stochastic dynamics from irregular, noisy, gappy time series."""
@@ -44,6 +44,8 @@ def _run(action: str, arguments: dict[str, Any]) -> Any:
         return getattr(importlib.import_module(".actions", __package__), action)(**arguments)
     except BrokenPipeError:
         raise
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
     except (ValueError, OSError, NotImplementedError, FloatingPointError) as error:
         typer.echo(f"Error: {_as_flags(str(error), set(arguments))}", err=True)
         raise typer.Exit(DIVERGED if isinstance(error, FloatingPointError) else BAD_INPUT) from None
@@ -71,6 +73,7 @@ def fit(
     method: o.FitMethod = o.Method.auto,
     steps: o.Steps = None,
     quantiles: o.Quantiles = o.QUANTILES,
+    device: o.Device = "cpu",
     seed: o.Seed = 0,
     quiet: o.Quiet = False,
 ) -> None:
@@ -100,6 +103,7 @@ def forecast(
     encoding: o.Encoding = None,
     decimal: o.Decimal = None,
     date_format: o.DateFormat = None,
+    device: o.Device = "cpu",
     seed: o.Seed = 0,
     quiet: o.Quiet = False,
 ) -> None:
@@ -123,6 +127,7 @@ def impute(
     encoding: o.Encoding = None,
     decimal: o.Decimal = None,
     date_format: o.DateFormat = None,
+    device: o.Device = "cpu",
     seed: o.Seed = 0,
     quiet: o.Quiet = False,
 ) -> None:
@@ -155,6 +160,7 @@ def compare(
     horizon: Annotated[int, typer.Option(min=1, help="Observations forecast from each.")] = 1,
     draws: o.Draws = 200,
     out: o.OutTable = None,
+    device: o.Device = "cpu",
     seed: o.Seed = 0,
     quiet: o.Quiet = False,
 ) -> None:
@@ -174,6 +180,7 @@ def report(
     encoding: o.Encoding = None,
     decimal: o.Decimal = None,
     date_format: o.DateFormat = None,
+    device: o.Device = "cpu",
     seed: o.Seed = 0,
     quiet: o.Quiet = False,
 ) -> None:

@@ -64,7 +64,9 @@ def run(out: Path, steps: int, seed: int) -> str:
     ):
         start = time.perf_counter()
         model = sde.models.LatentSDE(num_channels=1, latent_dim=2, decoder="linear")
-        fit = sde.fit(model, training, objective=objective, steps=steps, batch_size=16, seed=seed)
+        fit = sde.fit(
+            model, training, objective=objective, steps=steps, batch_size=16, seed=seed
+        ).finished()
         seconds = time.perf_counter() - start
         forecast = fit.forecast(held_out, _TIMES[_KNOWN:]).x
         low, high = forecast.quantile([0.05, 0.95], "draw").to_numpy()

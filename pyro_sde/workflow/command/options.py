@@ -56,6 +56,7 @@ Objective = Annotated[str | None, _fitting(_OBJECTIVE)]
 Objectives = Annotated[list[str] | None, _fitting(_OBJECTIVE + " Repeat it for several.")]
 FitMethod = Annotated[Method, _fitting("After training: correct the draws, nothing, or MCMC.")]
 Steps = Annotated[int | None, _fitting("Training steps. By default, until settled.", min=1)]
+Device = Annotated[str, typer.Option(metavar="cpu|cuda", help="Where the loops over time run.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of all random draws.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
