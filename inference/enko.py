@@ -6,6 +6,7 @@ import pyro
 import torch
 from torch import Tensor
 
+from pyro_sde import limits
 from pyro_sde.engine import Tensors, ensemble_sum
 from pyro_sde.inputs import for_scan
 from pyro_sde.laws import moments
@@ -98,6 +99,7 @@ class EnsembleUpdate(Interaction):
         )
         self.ensemble = self.size = options.num_particles
         grid, rows = path.grid, (len(path.data), self.size)
+        limits.STATES.check(rows[0] * self.size**2, "EnKO's ensembles hold", "Use fewer particles.")
         channels = sum(len(emission.channels) for emission in path.emissions)
         self.inputs = {
             "identity": torch.eye(self.size, dtype=path.dtype).expand(1, *rows, -1),

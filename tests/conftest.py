@@ -1,4 +1,6 @@
+import importlib
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyro
@@ -40,3 +42,23 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the real data sets are not beside this checkout")
     return folder
+
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture
+def replay_on(monkeypatch):
+    """The GPU's executor, which on the CPU does all but capture its graphs."""
+    module = importlib.import_module("pyro_sde.engine.scan")
+
+    @contextmanager
+    def choose(device):
+        def replayed(*arguments):
+            return module.Replayed(*arguments, torch.device(device))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(module, "Compiled", replayed)
+            yield
+
+    return choose

@@ -178,7 +178,10 @@ def test_bad_objective(make, message):
 @pytest.mark.parametrize(
     ("drift", "message"),
     [
-        (lambda w, z: (-w).log() * z, "loss is nan, in .z. of series 0 at time 0, in .z. of series 1"),
+        (
+            lambda w, z: (-w).log() * z,
+            "loss is nan, in .z. of series 0 at time 0, in .z. of series 1",
+        ),
         (lambda w, z: (w - 1).sqrt() * z, "gradient is not"),
     ],
 )

@@ -10,11 +10,14 @@ import pytest
 import torch
 import torch.distributions as dist
 import torch.nn.functional as F
+from conftest import needs_cuda
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from pyro_sde.engine import (
     EagerFallbackWarning,
+    Normal,
     compiled,
     eager,
     ensemble_max,
@@ -23,6 +26,9 @@ from pyro_sde.engine import (
     ensemble_take,
     jit,
     machine,
+    noise,
+    recall,
+    replayed,
     scan,
 )
 
@@ -136,6 +142,15 @@ SAME_SHAPE = {
         torch.linalg.cholesky(gram(z, w)).mT, x[..., None], upper=True
     )[..., 0],
     "gru": lambda z, x, w: torch.gru_cell(x, z, w.repeat(3, 1), w.T.repeat(3, 1)),
+    "lookup": lambda z, x, w: z * torch.searchsorted(torch.arange(3.0), x) + x.argmax(-1, True),
+    "geometry": lambda z, x, w: (
+        torch.hypot(z, x).copysign(x)
+        + F.pad(torch.linalg.cross(z[:, :3], x[:, 1:]), (1, 0)).tanh().exp2()
+    ),
+    "two_indices": lambda z, x, w: gram(z, w)[:, [0, 1, -1, 1], [2, -1, 0, 3]],
+    "matrix_of_weights": lambda z, x, w: (
+        z @ torch.matrix_exp(w - w.T) @ (w @ w.T + torch.eye(4)).inverse()
+    ),
     "remainder": lambda z, x, w: z % 0.7 + x.floor(),
 }
 DENSITIES = {
@@ -222,10 +237,14 @@ def test_special_values_and_accuracy(dtype):
     edges = [math.nan, math.inf, info.max, info.tiny, info.tiny / 8, 1, math.log(info.max) - 0.01]
     x = torch.cat([sizes, torch.tensor(edges, dtype=dtype)])
     x = torch.cat([x, -x])[None, :, None]
-    functions = {
-        name: getattr(torch, name)
-        for name in ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt", "relu", "sign"]
-    } | {"softplus": F.softplus, "maximum": lambda x: torch.maximum(x, -x.sqrt())}
+    functions = (
+        {
+            name: getattr(torch, name)
+            for name in ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt", "relu", "sign"]
+        }
+        | {name: getattr(torch, name) for name in ["sin", "cos", "erf", "atan"]}
+        | {"softplus": F.softplus, "maximum": lambda x: torch.maximum(x, -x.sqrt())}
+    )
 
     def step(carry, inputs):
         return carry, {name: f(inputs["x"]) for name, f in functions.items()}
@@ -340,6 +359,136 @@ def test_disk_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch
     entry = next(tmp_path.iterdir())
     entry.write_bytes(entry.read_bytes()[:-9])
     assert run_as_new_process() == 1
+
+
+@pytest.mark.parametrize(("series", "particles"), [(1, 1), (3, 1), (19, 1), (2, 17)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_wide_layers_and_strided_inputs_in_reverse(series, particles, dtype):
+    torch.set_default_dtype(dtype)
+    first, second, table = leaf(37, 20), leaf(37, 20), leaf(series, 7, 2, 25)
+
+    def run():
+        def step(carry, inputs):
+            hidden = F.linear(carry["z"] + inputs["x"], first).tanh()
+            return {"z": (hidden @ second + hidden @ first).sin()}, {"h": hidden}
+
+        x = table[:, :, 1:, 2:22].transpose(0, 1) / 30
+        last, found = scan(step, {"z": x[0].expand(-1, particles, -1)}, {"x": x}, reverse=True)
+        loss = last["z"].sum() + (found["h"] * torch.arange(7)[:, None, None, None]).square().mean()
+        return found["h"], *torch.autograd.grad(loss, [first, second, table])
+
+    first.data /= 20
+    second.data /= 20
+    with eager():
+        expected = run()
+    tolerance = torch.finfo(dtype).eps ** 0.6
+    torch.testing.assert_close(run(), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_in_stretches_gives_the_same_and_keeps_less(monkeypatch, reverse):
+    w, z, x = leaf(WIDTH, WIDTH), leaf(2, 3, WIDTH), leaf(41, 2, 1, WIDTH)
+    inputs = {"x": x, "noise": Normal.draw((41, 2, 3, WIDTH), torch.float64, torch.arange(2))}
+
+    def step(carry, inputs):
+        z = (carry["z"] @ w / 3 + inputs["x"] + inputs["noise"]).tanh()
+        return {"z": z}, {"y": z}
+
+    def run():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: kept.append(x.numel()) or x, lambda x: x
+        ):
+            last, found = scan(
+                step, {"z": z}, inputs, reverse=reverse, digest=lambda y, _: {"y": y["y"][..., 0]}
+            )
+        loss = last["z"].sum() + (found["y"] * torch.arange(41)[:, None, None]).sum()
+        return sum(kept), [found["y"], *torch.autograd.grad(loss, [w, z, x])]
+
+    whole, expected = run()
+    monkeypatch.setattr(noise, "AT_ONCE", 10 * 2 * z.numel())
+    in_stretches, found = run()
+    torch.testing.assert_close(found, expected)
+    assert in_stretches < whole / 4
+
+
+def test_values_that_a_recalled_step_does_not_show_never_go_stale():
+    number, array = torch.tensor(0.5), np.ones(WIDTH)
+    for hidden in [
+        lambda z: torch.full_like(z, number),
+        lambda z: z * torch.tensor([number] * WIDTH),
+        lambda z: z * torch.as_tensor(array),
+        lambda z: z * torch.tensor(float(array[0])),
+        lambda z: z.roll(int(number), -1) * number.data,
+    ]:
+        for i in range(5):
+            number.fill_(max(i, 3) - 0.5)
+            array[:] = max(i, 3)
+            step = lambda carry, inputs, f=hidden: ({"z": f(carry["z"]) + inputs["x"]}, {})  # noqa: E731
+            assert_same(step, {"z": torch.randn(1, 2, WIDTH)}, {"x": torch.ones(2, 1, 1, WIDTH)})
+
+
+def test_a_known_step_is_not_recorded_again(monkeypatch):
+    for _ in range(2):
+        check_function(SAME_SHAPE["assign_by_index"])
+    monkeypatch.setattr(recall, "record_step", None)
+    check_function(SAME_SHAPE["assign_by_index"], steps=5, series=7)
+
+
+def test_noise_is_threefry_and_box_muller():
+    """Random123's known answer for a zero key and counter."""
+    first, second = 0x6B200159 / 2**32, 0x99BA4EFE / 2**32
+    found = Normal((1, 1, 17), torch.float64, torch.tensor([0]), key=0).whole().flatten()
+    radius, angle = math.sqrt(-2 * math.log(first)), 2 * math.pi * (second - 0.5)
+    expected = [radius * math.cos(angle), radius * math.sin(angle)]
+    assert found[[0, 16]].tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_noise_is_normal_independent_and_a_function_of_its_place():
+    whole = Normal.draw((500, 40, 50), torch.float64, torch.arange(40))
+    x = whole.whole()
+    assert stats.kstest(x.flatten(), "norm").pvalue > 1e-3
+    for axis, lag in [(0, 1), (1, 1), (2, 1), (2, 16)]:
+        for y in (x, (x**2 - 1) / 2**0.5):
+            assert abs((y * y.roll(lag, axis)).mean()) < 4 / x.numel() ** 0.5
+    part = Normal((500, 2, 50), torch.float64, torch.tensor([7, 3]), whole.key)
+    assert torch.equal(part.stretch(20, 5), x[20:25, [7, 3]])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_kernels_take_the_threads_that_torch_is_given(threads, monkeypatch):
+    used, original = [], jit._parallel_for()
+    monkeypatch.setattr(jit, "_parallel_for", lambda: lambda *x: used.append(x[1]) or original(*x))
+    torch.set_num_threads(threads)
+    check_function(SAME_SHAPE["linear"], series=40)
+    assert used == [threads] * 2
+
+
+@pytest.mark.parametrize(
+    "name", ["arithmetic", "assign_by_index", "cholesky", "norm", "categorical", "gamma"]
+)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_replayed_executor(name, device, replay_on):
+    def function(z, x, w):
+        member = (x[:, 0].sigmoid() * 3).floor()
+        return (SAME_SHAPE | DENSITIES)[name](ensemble_take(z - ensemble_sum(x) / 3, member), x, w)
+
+    with replay_on(device):
+        check_function(function, ensemble=3)
+
+
+@pytest.mark.parametrize("name", ["assign", "index", "cholesky", "student", "normal"])
+def test_a_replayed_step_leaves_nothing_on_the_cpu(name):
+    """The meta device, like a GPU, refuses to mix with the CPU's tensors."""
+    w, z = leaf(WIDTH, WIDTH), leaf(2, 3, WIDTH)
+
+    def step(carry, inputs):
+        return {"z": (SAME_SHAPE | DENSITIES)[name](carry["z"], ensemble_sum(inputs["x"]), w)}, {}
+
+    graphs = replayed.Replayed(
+        step, {"z": z}, {"x": z[None]}, 3, False, torch.device("meta")
+    ).graphs
+    assert all(x.is_meta for x in [*graphs.forward(), *graphs.backward()])
 
 
 def test_misshapen_input_is_refused():

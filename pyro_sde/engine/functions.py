@@ -147,7 +147,7 @@ def _digamma(x: Vector) -> Vector:
 
 def _from_library(name: str, x: Vector, *others: Vector) -> Vector:
     """SLEEF's vector function, which torch ships, or else the C library's on each lane."""
-    accuracy = {"erfc": "u15", "fmod": ""}.get(name, "u10")
+    accuracy = {"erfc": "u15", "hypot": "u05", "fmod": ""}.get(name, "u10")
     kind = f"{'f' if x.code.bits == 32 else 'd'}{x.code.lanes}"
     symbol = f"Sleef_{name}{kind}_{accuracy}{machine.host().extension}"
     if not machine.host().extension or not hasattr(machine.torch_library(), symbol):
@@ -157,6 +157,7 @@ def _from_library(name: str, x: Vector, *others: Vector) -> Vector:
 
 
 _LIBM = "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf erfc lgamma pow fmod"
+_LIBM += " hypot"
 
 FUNCTIONS: dict[str, Function] = {
     "copy": lambda x: x,

@@ -41,6 +41,15 @@ def _flip(x: View, dims: Sequence[int]) -> View:
     return x.graph.assemble(x.shape, [(x, tuple(strides), offset)])
 
 
+@rule("linalg_cross")
+def _cross(x: View, y: View, dim: int = -1) -> View:
+    def turned(v: View, by: int) -> View:
+        twice = _concatenate([v, v], dim)
+        return View(twice.node, v.shape, twice.strides, by * twice.strides[dim])
+
+    return turned(x, 1) * turned(y, 2) - turned(x, 2) * turned(y, 1)
+
+
 @rule("slice_backward")
 def _embed_slice(x: View, shape: Shape, dim: int, start: int, end: int, step: int) -> View:
     shape = tuple(shape)
@@ -123,17 +132,22 @@ RULES["index_add"] = lambda x, dim, index, source, alpha=1: _scatter_add(
 )
 
 
-def _single_index(x: View, indices: Sequence[View | None]) -> tuple[int, View, Shape]:
+def _as_one_index(x: View, indices: Sequence[View | None]) -> tuple[View, int, View, Shape]:
+    """``x`` with its indexed axes merged; that axis; the index into it; and the result's shape."""
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) != 1:
-        raise Unsupported("indexing with several tensors at once has no compiled form")
-    dim, index = given[0]
-    return dim, _along(index, x, dim), (*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+    (first, flat), last = given[0], given[-1][0]
+    if last - first >= len(given):
+        raise Unsupported("indexing axes that are not adjacent has no compiled form")
+    for dim, index in given[1:]:
+        flat = flat * x.shape[dim] + index.apply("lt", 0).where(index + x.shape[dim], index)
+    before, after = x.shape[:first], x.shape[last + 1 :]
+    x = x.reshape((*before, math.prod(x.shape[first : last + 1]), *after))
+    return x, first, _along(flat, x, first), (*before, *flat.shape, *after)
 
 
 @rule("index")
 def _index(x: View, indices: Sequence[View | None]) -> View:
-    dim, index, shape = _single_index(x, indices)
+    x, dim, index, shape = _as_one_index(x, indices)
     return _gather(x, dim, index).reshape(shape)
 
 
@@ -141,6 +155,6 @@ def _index(x: View, indices: Sequence[View | None]) -> View:
 def _index_put(
     x: View, indices: Sequence[View | None], values: View, accumulate: bool = False, *_: Any
 ) -> View:
-    dim, index, shape = _single_index(x, indices)
+    merged, dim, index, shape = _as_one_index(x, indices)
     put = _scatter_add if accumulate else _scatter
-    return put(x, dim, index, values.expand(shape).reshape(index.shape))
+    return put(merged, dim, index, values.expand(shape).reshape(index.shape)).reshape(x.shape)

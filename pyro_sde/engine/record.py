@@ -109,7 +109,7 @@ class _Recorder(DispatchMode):
         super().__init__()
         self.tensors = list(examples)  # also keeps their ids from being reused
         self.slots = {id(x): Slot(i) for i, x in enumerate(examples)}
-        self.captured: list[int] = []
+        self.examples, self.captured = len(examples), list[int]()
         self.numbers: list[float] = []
         self.calls: list[Call] = []
         self.overrides_gradient = False
@@ -131,6 +131,8 @@ class _Recorder(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         number_positions = _number_positions(func)
+        if "linalg" in func.__name__ and not self.varies((args, kwargs)):
+            return func(*args, **(kwargs or {}))  # once, by torch; the result becomes a capture
         is_ours = func.namespace == "pyro_sde"
         # Only the inside of a custom autograd.Function has forward-mode differentiation off.
         self.overrides_gradient |= not is_ours and not torch._C._is_fwd_grad_enabled()
@@ -146,6 +148,27 @@ class _Recorder(DispatchMode):
             (func, tuple(encoded), keywords, results, is_ours or torch.is_grad_enabled())
         )
         return result
+
+    def varies(self, arguments: Any) -> bool:
+        """Whether these were made from the carry or the inputs."""
+
+        def storages(item: Any) -> set[int]:
+            if isinstance(item, Slot):
+                return set() if item.dtype else storages(self.tensors[item.position])
+            if isinstance(item, Tensor):
+                return {item.untyped_storage()._cdata}
+            parts = item.values() if isinstance(item, dict) else item
+            return (
+                set().union(*map(storages, parts))
+                if isinstance(item, tuple | list | dict)
+                else set()
+            )
+
+        varying = storages(self.tensors[: self.examples])
+        for _, args, keywords, results, _ in self.calls:
+            if storages((args, keywords)) & varying:
+                varying |= storages([self.tensors[i] for i in results])
+        return bool(storages(arguments) & varying)
 
     def lift(self, func: Any, args: Any, position: int, result: Tensor) -> Any:
         number = args[position]

@@ -59,6 +59,7 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 class _Graphs:
     """One step, forward and backward. Sources are the carry, inputs, captures and numbers."""
 
+    @torch.inference_mode(False)
     def __init__(self, record: Record, device: torch.device, wanted: tuple[int, ...]) -> None:
         signatures = [*record.carry, *record.inputs, *(x for _, x in record.captures)]
         signatures += [((record.numbers + 1,), torch.float64)]  # type: ignore[list-item]
@@ -85,7 +86,7 @@ class _Graphs:
         self.backward = _Graph(backward, device) if wanted else None
 
 
-_graphs = functools.lru_cache(maxsize=16)(torch.inference_mode(False)(_Graphs))
+_graphs = functools.lru_cache(maxsize=16)(_Graphs)
 
 
 def _check_replayable(record: Record) -> None:

@@ -36,6 +36,8 @@ RULES.update(
         "rsub": lambda x, y, alpha=1: y - x * alpha,
         "addcmul": lambda x, y, z, value=1: x + y * z * value,
         "reciprocal": lambda x: 1 / x,
+        "exp2": lambda x: (x * math.log(2)).apply("exp"),
+        "signbit": lambda x: (x + 1 / x).apply("lt", 0),
         "rsqrt": lambda x: 1 / x.apply("sqrt"),
         "gt": lambda x, y: _elementwise("lt", y, x),
         "ge": lambda x, y: _elementwise("le", y, x),
@@ -163,6 +165,15 @@ def _extreme(function: str, x: View, dim: int | None = None, keepdim: bool = Fal
 
 RULES["max"] = partial(_extreme, "maximum")
 RULES["min"] = partial(_extreme, "minimum")
+RULES["argmax"] = lambda x, dim, keepdim=False: _extreme("maximum", x, dim, keepdim)[1]
+RULES["argmin"] = lambda x, dim, keepdim=False: _extreme("minimum", x, dim, keepdim)[1]
+
+
+@rule("searchsorted")
+def _search_sorted(knots: View, x: View, right: bool = False, side: str | None = None) -> View:
+    knots = knots.unsqueeze(-2) if len(knots.shape) > 1 else knots
+    is_beyond = x.unsqueeze(-1).apply("lt" if right or side == "right" else "le", knots)
+    return (1 - is_beyond).reduce("add", [-1])
 
 
 def _positions(x: View, axis: int) -> View:

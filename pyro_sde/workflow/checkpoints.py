@@ -23,6 +23,7 @@ from pyro_sde.series import TimeSeries
 
 from . import archive, saving
 from .adoption import is_same
+from .files import remove_leftovers
 from .optimise import Progress
 from .results import Fit
 
@@ -56,6 +57,7 @@ class Journal:
         assert self.path is not None
         if not os.access(Path(self.path).resolve().parent, os.W_OK):
             raise ValueError(f"The checkpoint {self.path} must be in a folder that can be written.")
+        remove_leftovers(self.path)
         if not Path(self.path).exists():
             return None
         saved = archive.read(self.path)

@@ -76,8 +76,7 @@ def _suits_midpoint(paths: list[Path], guide: Program, objective: Objective | No
     return is_ours and all(path.dynamics.noise_size <= 4 for path in paths)
 
 
-def _agree(model: Program, data: TimeSeries, parameters: Parameters) -> None:
-    """Give every process the first one's networks and random numbers."""
+def _check_same_everywhere(data: TimeSeries) -> None:
     if processes.count() == 1:
         return
     digest = hashlib.sha256(b"".join(x.numpy().tobytes() for x in contents(data))).digest()
@@ -86,10 +85,6 @@ def _agree(model: Program, data: TimeSeries, parameters: Parameters) -> None:
             "The processes hold different data. Give each all of it, with a seed if it is "
             "simulated; or for separate fits, pass distributed=False."
         )
-    processes.agree_on_chance()
-    prototype(model, lambda path: None, data)
-    buffers = model.state_dict().values() if isinstance(model, nn.Module) else ()
-    processes.agree_on([*parameters.trainable(), *buffers])
 
 
 def fit(
@@ -158,8 +153,11 @@ def fit(
     parameters, paths = Parameters(data.values.dtype), list[Path]()
     with processes.together(distributed), seeded(seed), parameters.scope(), on_device(device):
         progress, covariates = progress and not processes.rank(), _Watched(data.covariates)
-        _agree(model, data, parameters)
+        _check_same_everywhere(data)
+        processes.agree_on_chance()
         prototype(model, paths.append, data.replace(covariates=covariates))
+        buffers = model.state_dict().values() if isinstance(model, nn.Module) else ()
+        processes.agree_on([*parameters.trainable(), *buffers])
         if ignored := set(data.events) - {name for path in paths for name in path.events}:
             raise ValueError(
                 f"The data has the events {sorted(ignored)}, but the model never jumps at them. "
