@@ -14,7 +14,7 @@ METHODS = {
     "Skeleton": "positions",
     "SDE": "from_torchsde",
     "Fit": "smooth forecast filter simulate posterior log_evidence backtest k_step drift diffusion "
-    "linearized diagnose to_arviz report save scope",
+    "finished diagnose to_arviz report save scope",
 }
 
 

@@ -67,13 +67,10 @@ def walks(fit: sde.Fit, data: sde.TimeSeries) -> dict:
 def poses(fit: sde.Fit, data: sde.TimeSeries, seed: int, folder: Path, out: Path) -> dict:
     masked = sde.thesis.mask(data, KEPT, 100 + seed)
     truth, hidden = data.values.numpy(), ~masked.observed.numpy()
-    guesses = {
-        label: x.smooth(masked, draws=50).x.mean("draw").to_numpy()
-        for label, x in {"encoder": fit, "linearized": fit.linearized()}.items()
-    }
+    guesses = {"smooth": fit.smooth(masked, draws=50).x.mean("draw").to_numpy()}
     frames = np.flatnonzero(hidden[3])[5::14]
     parents = np.load(folder / "cmu_mocap" / "subject_01.npz")["parents"]
-    shown = {"true": truth[3, frames], "predicted": guesses["linearized"][3, frames]}
+    shown = {"true": truth[3, frames], "predicted": guesses["smooth"][3, frames]}
     sde.plots.skeletons(parents, **shown).savefig(out / f"skeletons-{seed}.png")
     guesses["interpolation"] = experiments.interpolated(masked)
     return {f"rmse_{k}": np.mean((x - truth)[hidden] ** 2) ** 0.5 for k, x in guesses.items()}

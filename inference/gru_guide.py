@@ -56,6 +56,10 @@ class GRUGuide(Guide):
         self.encoders.append(_Encoder(path, self.hidden_size, full and path.state_size > 1))
         self.names.append(path.name)
 
+    def decaying(self) -> list[nn.Module]:
+        """The networks whose weights ``fit`` shrinks, so that they suit new series too."""
+        return [x for encoder in self.encoders for x in encoder.children()]
+
     def propose(self, path: Path) -> Proposal:
         return self.encoders[self.names.index(path.name)](path)
 
@@ -117,6 +121,17 @@ class _Encoder(nn.Module):
 
     def _read(self, path: Path) -> tuple[Tensor, Tensor]:
         """The GRU's states and the direct estimates, at the start and then at each observation."""
+        key = (
+            "features",
+            path.dtype,
+            *(x.numpy().tobytes() for x in (self.mean, self.spread, self.gap)),
+        )
+        if key not in path.grid.cache:
+            path.grid.cache[key] = self._features(path)
+        features, present, values = path.grid.cache[key]
+        return self.gru(features, present), values @ self.direct
+
+    def _features(self, path: Path) -> tuple[Tensor, Tensor, Tensor]:
         data, observed = path.data, path.data.observed
         counts = observed.sum(1, keepdim=True)
         rows = (
@@ -132,7 +147,7 @@ class _Encoder(nn.Module):
         features = torch.cat([values.clamp(-10, 10), mask - 1, following[..., None]], -1)
         # Where the start is at the first observation, its state is that observation's.
         present = torch.cat([gaps[:, :1] > 1e-3, present], 1)
-        return self.gru(features, present), values @ self.direct
+        return features, present, values
 
     def _potential(self, output: Tensor, direct: Tensor, centre: Tensor, scale: Tensor) -> Tensors:
         """ψ from a head's ``output`` ``[..., output]``, for a state of this centre and scale."""

@@ -126,7 +126,10 @@ def run_particles(
         grid.cache["flags"] = {key: for_scan(x) for key, x in flags.items()}
     inputs = path.inputs | proposal.inputs | grid.cache["flags"]
     inputs |= {"exact": for_scan(exact.steps)} if exact else {}
-    inputs |= {f"values.{e.name}": for_scan(grid.spread(e.cells)) for e in path.emissions}
+    for emission in path.emissions:
+        if (key := (emission.channels, path.dtype)) not in grid.cache:
+            grid.cache[key] = for_scan(grid.spread(emission.cells))
+        inputs[f"values.{emission.name}"] = grid.cache[key]
     inputs["start_ratio"] = start.log_ratio[None]
 
     def step(carry: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:

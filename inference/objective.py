@@ -13,8 +13,8 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from pyro_sde.engine import Tensors
 from pyro_sde.parameters import leaves
 from pyro_sde.paths import Path
-from pyro_sde.probe import Trust
 from pyro_sde.proposals import Proposal
+from pyro_sde.trust import Trust
 
 from . import culprits, processes
 from .joint import InGroups, Joint, Program, ordinary_sites, run_joint

@@ -130,6 +130,10 @@ class LatentSDE(nn.Module):
         noise = self.log_noise.exp() + _NOISE_FLOOR
         return dist.Normal(self.mean + self.spread * standard, self.spread * noise)
 
+    def decaying(self) -> list[nn.Module]:
+        """The networks whose weights ``fit`` shrinks, so that few data give a simple model."""
+        return [x for name, x in self.named_children() if name in ("field", "bend", "roughness")]
+
     def _set_up(self, data: sde.TimeSeries) -> None:
         self.num_channels = channels = len(data.channels)
         self.latent_dim = size = self.latent_dim or min(channels + 2, 32)

@@ -16,16 +16,18 @@ from pyro_sde.encoder import BackwardGRU
 
 
 class _Gaussian(nn.Module):
-    """A network's diagonal normal."""
+    """A network's diagonal normal. Unless it ``varies``, its scale is learned but constant."""
 
-    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+    def __init__(self, inputs: int, hidden: int, outputs: int, varies: bool = True) -> None:
         super().__init__()
         self.body = nn.Sequential(
-            nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, 2 * outputs)
+            nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, (1 + varies) * outputs)
         )
+        self.scale = None if varies else nn.Parameter(torch.zeros(outputs))
 
     def forward(self, *parts: Tensor, shift: Tensor | float = 0.0) -> dist.Normal:
-        mean, scale = self.body(torch.cat(parts, -1)).chunk(2, -1)
+        found = self.body(torch.cat(parts, -1))
+        mean, scale = found.chunk(2, -1) if self.scale is None else (found, self.scale)
         return dist.Normal(shift + mean, softplus(scale - 1) + 1e-3)
 
 
@@ -71,12 +73,15 @@ class _SequentialVAE(nn.Module):
 class SVO(_SequentialVAE):
     """The Markov model of Moretti et al. (2019): ``p(z' | z)`` and ``p(x | z)``.
 
-    Its guide multiplies the transition by a normal from a bidirectional GRU.
+    Both have constant variances. Its guide multiplies the transition by a normal from a
+    bidirectional GRU.
     """
 
     def _set_up(self, channels: int) -> None:
         size, hidden = self.latent_dim, self.hidden_size
-        self.step, self.decoder = _Gaussian(size, hidden, size), _Gaussian(size, hidden, channels)
+        self.step, self.decoder = (
+            _Gaussian(size, hidden, n, varies=False) for n in (size, channels)
+        )
         self.earlier, self.later = (BackwardGRU(2 * channels, hidden) for _ in range(2))
         self.encoder = _Gaussian(2 * hidden, hidden, size)
 

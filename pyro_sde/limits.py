@@ -10,7 +10,8 @@ class Limit(NamedTuple):
     def check(self, count: float, subject: str, remedy: str) -> None:
         if not count <= self.most:
             raise ValueError(
-                f"{subject} {count:,.0f} {self.unit}, over the limit of {self.most:,}. {remedy}"
+                f"{subject} {min(count, 1e30):,.0f} {self.unit}, over the limit of {self.most:,}. "
+                f"{remedy}"
             )
 
 
@@ -22,3 +23,5 @@ KEPT = Limit(500_000_000, "numbers")
 DRAWS = Limit(1_000_000, "draws")
 TEXT = Limit(500_000_000, "bytes")
 WORKBOOK = Limit(200_000_000, "bytes")
+SHEET = Limit(5_000_000, "cells")
+FRAMES = Limit(1_000_000, "frames")

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .trust import is_trusted
+
 NAME = "series"
 
 
@@ -75,7 +77,12 @@ class SeriesPlate(pyro.plate):
         if msg["type"] == "sample":
             self.sites[msg["name"]] = msg
         per_series = msg["type"] == "sample" or msg["kwargs"].get("event_dim") is not None
-        if per_series and "pyro_sde" not in msg["infer"] and isinstance(msg["value"], Tensor):
+        if (
+            per_series
+            and not is_trusted()
+            and "pyro_sde" not in msg["infer"]
+            and isinstance(msg["value"], Tensor)
+        ):
             self.lineage.sites[msg["value"]] = msg["name"]
             if self._tracking is None:  # most models have no such site, and need not pay for this
                 self._tracking = ExitStack()

@@ -1,9 +1,7 @@
 """Try a model's functions on a few states, to learn their shapes and catch silent mistakes."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +12,7 @@ from .engine import Tensors, first_rows
 from .inputs import Bound
 from .laws import Law, unvalidated
 from .plate import Lineage
-
-_RECHECK = 32
-_is_trusted: ContextVar[bool] = ContextVar("is_trusted", default=False)
+from .trust import is_trusted
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -33,28 +29,6 @@ def _offsets(rows: int, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return 1 + 0.05 * offsets, 0.01 * offsets.abs()
 
 
-class Trust:
-    """Spares a model that is run again and again most of its checks, once it has passed them."""
-
-    def __init__(self) -> None:
-        self.programs: tuple[object, ...] = ()
-        self.passes = 0
-
-    @contextmanager
-    def __call__(self, *programs: object) -> Iterator[None]:
-        if programs != self.programs:
-            self.programs, self.passes = programs, 0
-        token = _is_trusted.set(self.passes > 1 and self.passes % _RECHECK > 0)
-        try:
-            yield
-        finally:
-            _is_trusted.reset(token)
-        self.passes += 1
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Trust, ()  # a copy has seen nothing, and holds no model
-
-
 class Probe:
     """States near the initial one, in a batch whose size is that of no other axis."""
 
@@ -67,14 +41,15 @@ class Probe:
             self.z = initial.transform(torch.addcmul(shift, initial.mean, stretch))[:, 0]
         self.step = first_rows(step, 3, self.rows)
         self.lineage, self.resolves_time = lineage, resolves_time
-        self.is_trusted = _is_trusted.get()
-        lineage.forget([self.z, *self.step.values()])
+        self.is_trusted = is_trusted()
+        if not self.is_trusted:
+            lineage.forget([self.z, *self.step.values()])
 
     def __call__(self, function: Bound) -> Any:
         """The function's result, once it is known to be fit for the particle loop."""
         z = self.z.clone()
         result = self._evaluate(function, z, self.step)
-        if site := self.lineage.site_of(tensors_in(result)):
+        if not self.is_trusted and (site := self.lineage.site_of(tensors_in(result))):
             raise ValueError(
                 f"{function.what} captures {site!r}, which has one value for each series and would "
                 f"be mixed up with the state axis. Pass it as path(..., inputs={{{site!r}: ...}}) "

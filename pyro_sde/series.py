@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -239,10 +240,12 @@ class TimeSeries:
         """``[series, time, channel]``: which cells were observed."""
         return ~self.values.isnan()
 
-    @property
+    @cached_property
     def observed(self) -> Tensor:
         """``[series, time]``: where any channel was observed."""
-        return self.mask.any(-1)
+        return (
+            self.values.isnan().view(torch.uint8).amin(-1) == 0
+        )  # several times quicker than any()
 
     @property
     def ends(self) -> Tensor:
@@ -269,6 +272,7 @@ class TimeSeries:
         """A copy with some attributes changed, unchecked."""
         changed = copy.copy(self)
         vars(changed).update(changes, grids={}, memories={})
+        vars(changed).pop("observed", None)
         return changed
 
     def plate(self) -> SeriesPlate:

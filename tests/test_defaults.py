@@ -128,3 +128,19 @@ def test_a_network_gets_an_encoder_and_stops_by_itself():
 def test_nile(shared_data, objective):
     data = sde.read_csv(shared_data / "tables" / "nile.csv", time="year", channels=["flow"])
     np.testing.assert_allclose(nile.variances(data, objective), [15099, 1469.1], rtol=0.05)
+
+
+def test_queries_do_without_an_encoder_that_does_not_know_the_series():
+    def walk(data):
+        with data.plate():
+            z = sde.path("z", sde.SDE(lambda t, z: 0.0, 1.0, dist.Normal(0.0, 1.0)), data, dt=1)
+            sde.observe("x", z, lambda t, z: dist.Normal(z, 3.0), data)
+
+    times = torch.arange(100.0)
+    known, strange = (sde.TimeSeries(times, x) for x in (0.1 * torch.randn(100), 3 * times))
+    fit = sde.fit(walk, known, guide=sde.inference.GRUGuide, steps=2, seed=0, progress=False)
+    covariance = 1 + times.minimum(times[:, None]).double() + 9 * torch.eye(100)
+    exact = dist.MultivariateNormal(0 * covariance[0], covariance).log_prob(3 * times.double())
+    with fit.scope():
+        assert -sde.inference.FIVO(64).loss(walk, fit.guide, strange) < exact - 10
+    assert fit.log_evidence(strange, draws=1) == pytest.approx(float(exact), abs=0.05)

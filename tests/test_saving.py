@@ -119,16 +119,6 @@ def test_an_autoguide_is_passed_in_too(tmp_path, kind):
         sde.load(tmp_path / "fit")
 
 
-def test_a_linearized_fit_is_exact_where_its_encoder_was_not(tmp_path):
-    data = plain()
-    fit = quick(sde.models.LocalLevel(), data, guide=GRUGuide)
-    fit.linearized().save(tmp_path / "fit")
-    loaded = sde.load(tmp_path / "fit")
-    assert_same_answers(fit.linearized(), loaded)
-    shares = [x.diagnose().checks["path weight ESS"].value for x in (fit, loaded)]
-    assert shares[0] < 0.99 < shares[1]
-
-
 def test_damaged_foreign_and_newer_files(tmp_path):
     whole, path = (FIXTURES / "format_1_neural.safetensors").read_bytes(), tmp_path / "fit"
     flipped = whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]

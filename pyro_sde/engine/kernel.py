@@ -21,6 +21,7 @@ from .schedule import Schedule
 from .transfer import Memory, Transfer
 
 HEADER = ("steps", "used_lanes", "table", "members", "history")
+_STEPS_AHEAD = 3
 SIGNATURE = "@kernel(ptr noalias %arguments, ptr noalias %scratch, i64 %first, i64 %stop)"
 
 
@@ -51,8 +52,8 @@ class Source(NamedTuple):
 class _Frame:
     """What the two kernels have in common."""
 
-    def __init__(self, step: Lowered, plan: Plan, outputs: list[Node]) -> None:
-        self.step, self.plan = step, plan
+    def __init__(self, step: Lowered, plan: Plan, outputs: list[Node], direction: int) -> None:
+        self.step, self.plan, self.direction = step, plan, direction
         self.code = code = Builder(plan.bits, plan.packing.lanes)
         self.schedule = Schedule(step.graph, outputs)
         self.steps, self.used_lanes = (self.argument(i, "i64") for i in (0, 1))
@@ -67,9 +68,10 @@ class _Frame:
 
     def at(self, index: int, time: Integer = 0) -> Memory:
         first, code = len(HEADER) + 3 * index, self.code
-        offset = code.linear((time, self.argument(first + 1, "i64")))
-        start = code.advance(self.argument(first, "ptr"), code.real, offset)
-        return Memory(start, self.argument(first + 2, "i64"))
+        later = self.argument(first + 1, "i64")
+        start = code.advance(self.argument(first, "ptr"), code.real, code.linear((time, later)))
+        ahead = 0 if time == 0 else code.linear((later, self.direction * _STEPS_AHEAD))
+        return Memory(start, self.argument(first + 2, "i64"), ahead)
 
     def buffer(self, shape: Shape) -> Node:
         """Scratch memory that lasts from step to step."""
@@ -125,7 +127,7 @@ class _Frame:
 def forward(step: Lowered, plan: Plan) -> Source:
     """Further arguments: where to write each result."""
     results = [step.graph.per_step(view) for view in step.results]
-    frame = _Frame(step, plan, results)
+    frame = _Frame(step, plan, results, 1)
     code, first = frame.code, len(step.sources)
     with frame.blocks() as transfer:
         for i, node in enumerate(frame.carry):
@@ -177,7 +179,7 @@ def backward(step: Lowered, plan: Plan) -> Source:
     products = [(i, Product(term, lanes)) for i, term in terms if is_product(term)]
     sums = [(i, _accumulator(term)) for i, term in terms if not is_product(term)]
     factors = [x for _, product in products for x in product.factors]
-    frame = _Frame(step, plan, [*gradients.values(), *factors, *(x.node for _, x in sums)])
+    frame = _Frame(step, plan, [*gradients.values(), *factors, *(x.node for _, x in sums)], -1)
     code, loops, schedule = frame.code, frame.loops, frame.schedule
     totals = {i: frame.buffer(x.shape) for i, x in gradients.items() if not plan.moving[i]}
     for _, product in products:

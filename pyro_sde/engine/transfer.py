@@ -9,6 +9,7 @@ from .layout import READ_ROW, SEGMENT, SERIES, WRITE_ROW, Packing
 from .loops import Loops
 from .transpose import transpose
 
+_LINE = 64  # bytes of a cache line
 _SHUFFLED_UP_TO = 8  # features
 
 
@@ -17,6 +18,7 @@ class Memory(NamedTuple):
 
     start: str
     stride: str  # between rows
+    ahead: Integer  # to the time that will be wanted soon; 0 for none
 
 
 class Transfer:
@@ -50,6 +52,16 @@ class Transfer:
             memory.start, self.code.real, self.code.linear((row, memory.stride))
         )
 
+    def _prefetch(self, memory: Memory, row: str, count: int) -> None:
+        """Times lie too far apart in memory for the processor to foresee the next."""
+        code = self.code
+        if memory.ahead != 0:
+            code.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+            with code.loop(0, count, _LINE * 8 // code.bits) as i:
+                offset = code.linear((row, memory.stride), (memory.ahead, 1), (i, 1))
+                place = code.pure(f"getelementptr {code.real}, ptr {memory.start}, i64 {offset}")
+                code.lines.append(f"call void @llvm.prefetch.p0(ptr {place}, i32 0, i32 2, i32 1)")
+
     def _features(self, node: Node, vectors: str, cells: str) -> Iterator[tuple[str, str]]:
         code = self.code
         for tile in self.loops.tiles([self._width(node)], [2]):
@@ -65,6 +77,10 @@ class Transfer:
         for chunk, vectors in self._chunks(node):
             (entries, first, _), is_scattered = self._entries(column, chunk), "true"
             if width >= code.lanes:
+                with code.loop(0, code.lanes) as lane:
+                    self._prefetch(
+                        memory, code.read(code.advance(entries, "i64", lane), "i64"), width
+                    )
                 with code.loop(0, width, code.lanes) as counter:
                     start = code.minimum(counter, width - code.lanes)  # the last square overlaps
                     cells = code.advance(memory.start, code.real, start)
@@ -89,6 +105,7 @@ class Transfer:
                 has_gaps = code.integer("icmp ne", memory.stride, width)
                 is_scattered = code.pure(f"or i1 {is_apart}, {has_gaps}")
                 with code.when(code.pure(f"xor i1 {is_scattered}, true")):
+                    self._prefetch(memory, first, width * code.lanes)
                     self._shuffle(vectors, self._row(memory, first), width, writes)
             with code.when(is_scattered), code.loop(0, code.lanes) as lane:
                 row = code.read(code.advance(entries, "i64", lane), "i64")
@@ -113,12 +130,14 @@ class Transfer:
 
     def _runs(self, node: Node, memory: Memory, column: int) -> Iterator[tuple[str, str, str]]:
         """For each series in a vector and each feature: its lanes, the vector, and its cell."""
-        code, kind = self.code, f"<{self.code.lanes} x i64>"
+        code, kind, width = self.code, f"<{self.code.lanes} x i64>", self._width(node)
         for chunk, vectors in self._chunks(node):
             (_, low, high), (entries, first, _) = (
                 self._entries(x, chunk) for x in (SERIES, column)
             )
             with code.loop(first, code.linear((first, 1), (high, 1), (low, -1), (1, 1))) as row:
+                if width > _SHUFFLED_UP_TO:
+                    self._prefetch(memory, row, width)
                 mask = code.emit(
                     f"icmp eq {kind} {code.read(entries, kind)}, {code.splat(row, 'i64')}"
                 )

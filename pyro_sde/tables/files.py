@@ -4,6 +4,7 @@ import csv
 import io
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from os import PathLike
 from pathlib import Path
@@ -40,12 +41,11 @@ def read_table(
     if suffix in (".parquet", ".pq"):
         import pyarrow.parquet
 
-        try:
+        with _whole(path, "Parquet file"):
             shape = pyarrow.parquet.read_metadata(path)
-            limits.CELLS.check(shape.num_rows * shape.num_columns, f"{path} holds", _SPLIT)
+        limits.CELLS.check(shape.num_rows * shape.num_columns, f"{path} holds", _SPLIT)
+        with _whole(path, "Parquet file"):
             frame = pd.read_parquet(path)
-        except pyarrow.ArrowException as error:
-            raise ValueError(f"{path} is not a whole Parquet file ({error}).") from error
         return from_frame(frame, wanted)
     if suffix in (".xlsx", ".xlsm"):
         return from_frame(_sheet(path, sheet, wanted), wanted)
@@ -85,6 +85,18 @@ def read_csv(
     )
 
 
+@contextmanager
+def _whole(path: str | PathLike[str], kind: str) -> Iterator[None]:
+    """The libraries meet a damaged file with errors of any type."""
+    Path(path).open("rb").close()  # for the system's own reason, if it cannot be read
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is not a whole {kind} ({error}). Save it again.") from error
+
+
 def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     return ((reader.line_num, row) for row in reader)
@@ -93,13 +105,11 @@ def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 def _sheet(path: str | PathLike[str], name: str | None, layout: Layout) -> pd.DataFrame:
     import openpyxl
 
-    try:
-        with zipfile.ZipFile(path) as packed:
-            size = sum(x.file_size for x in packed.infolist())
-        limits.WORKBOOK.check(size, f"Unpacked, {path} holds", "Save it as CSV or Parquet.")
+    with _whole(path, "xlsx workbook"), zipfile.ZipFile(path) as packed:
+        size = sum(x.file_size for x in packed.infolist())
+    limits.WORKBOOK.check(size, f"Unpacked, {path} holds", "Save it as CSV or Parquet.")
+    with _whole(path, "xlsx workbook"):
         values, formulas = (openpyxl.load_workbook(path, data_only=x) for x in (True, False))
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise ValueError(f"{path} is not a whole xlsx workbook. Save it again.") from error
 
     def text(cell: Any) -> str:
         if isinstance(cell.value, timedelta):
@@ -113,6 +123,11 @@ def _sheet(path: str | PathLike[str], name: str | None, layout: Layout) -> pd.Da
     found = {}
     for sheet in values.worksheets:
         if name is None or fold(sheet.title) == fold(name):
+            cells, remedy = (
+                sheet.max_row * sheet.max_column,
+                "Delete any stray cells far outside the table.",
+            )
+            limits.SHEET.check(cells, f"The sheet {sheet.title!r} of {path} spans", remedy)
             rows = enumerate(([text(cell) for cell in row] for row in sheet.iter_rows()), 1)
             if (frame := _below_header(rows, layout, path, "row")) is not None:
                 found[sheet.title] = frame

@@ -1,5 +1,6 @@
 """Read motion capture in Acclaim's ASF and AMC formats, as the CMU database keeps it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pyro_sde import limits
 from pyro_sde.series import TimeSeries
 
 File = str | PathLike[str]
@@ -14,6 +16,7 @@ _INCH = 0.0254  # metres
 
 
 def _lines(path: File) -> Iterator[tuple[int, list[str]]]:
+    limits.TEXT.check(Path(path).stat().st_size, f"{path} holds", "Is it the right file?")
     # Only comments and names can hold anything but ASCII.
     for number, line in enumerate(Path(path).read_text("utf-8-sig", "replace").splitlines(), 1):
         if words := line.partition("#")[0].lower().split():
@@ -85,6 +88,9 @@ class Skeleton:
                     offset, frame(axis[:3], axis[3]), bone.get("dof", [])
                 )
                 bone = {}
+        for freedom in (x for bone in self._bones.values() for x in bone.freedoms):
+            if not re.fullmatch("[rt][xyz]", freedom):
+                raise ValueError(f"the freedom {freedom!r}")
         self.joints, parents = tuple(self._bones), {"root": -1}
         for parent, *children in sections["hierarchy"]:
             for child in children:
@@ -127,7 +133,7 @@ class Skeleton:
                 if name.startswith(":"):
                     radians = {":degrees": np.pi / 180, ":radians": 1.0}.get(name, radians)
                 elif not rest and name not in self._bones:
-                    if not latest < (latest := int(name)) < 10**7:
+                    if latest >= (latest := int(name)):
                         raise ValueError
                     frames[latest] = {}
                 else:
@@ -152,6 +158,7 @@ class Skeleton:
         motion = {
             name: np.array([x.get(name, []) for x in frames.values()]) for name in self.joints
         }
+        limits.FRAMES.check(latest, f"{path} counts up to", "Check its frame numbers.")
         return np.array(list(frames)), motion, radians
 
 

@@ -19,10 +19,7 @@ from .likelihood import parts
 from .posterior import Posterior, effective_number, pareto_k
 
 _FILTERS, _PARTICLES = 128, 16
-_BETTER_GUIDE = (
-    "Use LinearizedGuide, as fit.linearized() does; train GRUGuide for longer; or give queries "
-    "more particles."
-)
+_BETTER_GUIDE = "Use LinearizedGuide; train GRUGuide for longer; or give queries more particles."
 
 
 class Check(NamedTuple):

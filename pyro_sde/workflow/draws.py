@@ -31,10 +31,10 @@ from pyro_sde.inference.latents import setting
 from pyro_sde.inference.loop import Noise
 from pyro_sde.paths import Path
 from pyro_sde.plate import NAME
-from pyro_sde.probe import Trust
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 from pyro_sde.sites import rows_at
+from pyro_sde.trust import Trust
 
 from .bridge import Solved, read_at
 from .likelihood import Likelihood, parts, site_weights

@@ -39,8 +39,9 @@ def predict(
     def run(path: Path, proposal: Proposal) -> Tensor:
         if causal:
             found = causal_filter(path, particles, draws, filtered_means(path, particles))
-            return _forecasts(path, found.draws, horizon)
-        return _forecasts(path, smoothed_paths(path, proposal, draws, particles)[0].states, horizon)
+            return _forecasts(path, found.draws, horizon, is_random=True)
+        states = smoothed_paths(path, proposal, draws, particles)[0].states
+        return _forecasts(path, states, horizon, is_random=False)
 
     shared, rows, found = parts(guide)[0], data.times.shape[1], []
     with setting(shared, pinned=shared and shared.loc):
@@ -51,7 +52,7 @@ def predict(
     return torch.cat(found, 1)
 
 
-def _forecasts(path: Path, states: Tensor, horizon: int) -> Tensor:
+def _forecasts(path: Path, states: Tensor, horizon: int, is_random: bool) -> Tensor:
     """``[k, series, origin, channel]``: the mean of the row ``k + 1`` after each origin's row.
 
     One pass of the solver restarts at every ``horizon``-th row, and so serves all those origins.
@@ -63,9 +64,10 @@ def _forecasts(path: Path, states: Tensor, horizon: int) -> Tensor:
     found = states.new_full((horizon, *data.values.shape), torch.nan)
     for phase in range(horizon):
         restarts = (grid.row >= 0) & (grid.row % horizon == phase)
+        noise = path.draw_noise(draws, simulates=True)
         solved = path.solve(
             states[0],
-            path.draw_noise(draws, simulates=True),
+            noise if is_random else states.new_zeros(()).expand(noise.shape),
             restarts=states.masked_fill(~restarts.T[..., None, None], torch.nan),
             is_blind=True,
         )["state"][steps, series]

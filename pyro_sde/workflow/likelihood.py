@@ -13,9 +13,9 @@ from pyro_sde.inference.joint import InGroups, Joint, Program, is_per_series, ru
 from pyro_sde.inference.latents import GaussianSites, setting
 from pyro_sde.inference.renyi import or_impossible, renyi_mean
 from pyro_sde.paths import Path
-from pyro_sde.probe import Trust
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
+from pyro_sde.trust import Trust
 
 _MAX_WORK = 4_000_000  # particle steps in one estimate
 _FREE_WORK = 600_000  # as many as take the time of running the model itself

@@ -33,6 +33,7 @@ class Pace:
         tolerance: The least fall between two windows that counts as progress.
         progress: Whether to show a bar.
         schedule: The rate at each step, for plain Adam without clipping.
+        decay: Of the ready-made networks' weights, as in AdamW.
     """
 
     learning_rate: float
@@ -42,6 +43,7 @@ class Pace:
     tolerance: float
     progress: bool
     schedule: Callable[[int], float] | None = None
+    decay: float = 0.0
 
     @property
     def limit(self) -> int:
@@ -108,8 +110,20 @@ def _adam(parameters: Sequence[Tensor], pace: Pace, done: Progress) -> torch.opt
     return optimiser
 
 
+def _shrinking(*programs: Program) -> list[Tensor]:
+    """The weights that a ready-made model or guide offers for decay."""
+    networks = (x for program in programs for x in getattr(program, "decaying", list)())
+    return [
+        x for network in networks for x in network.parameters() if x.dim() > 1 and x.requires_grad
+    ]
+
+
 def _descend(
-    optimiser: torch.optim.Adam, parameters: Sequence[Tensor], pace: Pace, done: Progress
+    optimiser: torch.optim.Adam,
+    parameters: Sequence[Tensor],
+    shrinking: Sequence[Tensor],
+    pace: Pace,
+    done: Progress,
 ) -> None:
     step = len(done.losses) - 1
     if not done.good or step % _REMEMBER_EVERY == 0:
@@ -129,6 +143,9 @@ def _descend(
             pace.schedule(step) if pace.schedule else rate * group["size"]
         )
     optimiser.step()
+    if shrinking and pace.decay and not pace.schedule:
+        with torch.no_grad():
+            torch._foreach_mul_(list(shrinking), 1 - min(0.5, done.caution * rate * pace.decay))
     optimiser.zero_grad()
 
 
@@ -186,8 +203,12 @@ def train(
                 if not (parameters := trainable()):
                     done.has_settled = True
                     return
-                optimiser = optimiser or _adam(parameters, pace, done)
-                _descend(optimiser, parameters, pace, done)
+                if optimiser is None:
+                    optimiser, shrinking = (
+                        _adam(parameters, pace, done),
+                        _shrinking(model, guide),
+                    )
+                _descend(optimiser, parameters, shrinking, pace, done)
                 beta = objective.beta
                 if not pace.steps and (
                     not callable(beta) or beta(objective.steps_taken) == beta(10**9)

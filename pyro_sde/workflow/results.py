@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from pyro_sde import limits
 from pyro_sde.arrays import per_series
 from pyro_sde.dynamics import Diffusion
 from pyro_sde.engine import on_device
-from pyro_sde.inference import Guide, LinearizedGuide, Objective
+from pyro_sde.inference import Objective
 from pyro_sde.inference.joint import Program
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.renyi import renyi_mean
@@ -29,6 +29,7 @@ from .fields import Field, diffusion_matrix, draw_field
 from .likelihood import Likelihood, parts
 from .ownership import Parameters, seeded
 from .posterior import Posterior, first_shapes, importance_sample
+from .proposing import better_guide
 from .refitting import refitted
 from .stepsize import is_network, step_error
 
@@ -100,17 +101,6 @@ class Fit:
         stored = self._parameters.store["params"]
         return {name: x for name, x in self.params.items() if id(stored[name]) in own}
 
-    def linearized(self) -> Fit:
-        """The same fit, but its queries propose paths as ``LinearizedGuide`` does.
-
-        That is slower than a trained encoder, and better on series unlike those it was trained on.
-        """
-        if not isinstance(self.guide, Guide) or self.guide.autoguide:
-            raise ValueError("linearized() needs a ready-made guide, without sites=.")
-        guide = LinearizedGuide(self.model)
-        guide.shared, guide.effects, guide.is_set_up = self.guide.shared, self.guide.effects, True
-        return replace(self, guide=guide)
-
     def posterior(self, draws: int = 1000, *, seed: int | None = None) -> xr.Dataset:
         """Draws of the global sites alone, which is quick."""
         from .datasets import of_sites
@@ -132,9 +122,8 @@ class Fit:
 
         data, grid, lengths = self._adopt_times(data, times)
         with self._query(seed), self._refitted(data):
-            return to_dataset(
-                self._sampler(draws, particles).smooth(data, grid, particles), data, grid, lengths
-            )
+            found = self._sampler(draws, particles, data).smooth(data, grid, particles)
+        return to_dataset(found, data, grid, lengths)
 
     def filter(
         self,
@@ -187,7 +176,7 @@ class Fit:
             raise ValueError("times must not be before origin. For earlier times, use smooth().")
         data = data.until(origin, keep_times=self.reads_later_inputs or data.has_timed_extras)
         with self._query(seed), self._refitted(data):
-            found = self._sampler(draws, particles).smooth(data, grid, particles)
+            found = self._sampler(draws, particles, data).smooth(data, grid, particles)
         return to_dataset(found, data, grid, lengths)
 
     def simulate(
@@ -219,10 +208,8 @@ class Fit:
         data = self._adopt(data)
         _check_counts(draws, particles)
         with self._query(seed), self._refitted(data, also_shared=True):
-            likelihood, shared = (
-                Likelihood(self.model, self.guide, data, particles),
-                parts(self.guide)[0],
-            )
+            guide, shared = better_guide(self.guide, data), parts(self.guide)[0]
+            likelihood = Likelihood(self.model, guide, data, particles)
             if shared is not None:
                 found = self.corrected
                 if found is None or found.is_mcmc or not is_same(data, self.data):
@@ -263,8 +250,9 @@ class Fit:
         """``mse`` and ``r2`` of mean forecasts ``k`` rows ahead of each row from ``first`` on.
 
         The error is summed over channels, and R² is against each series' own mean. Unless
-        ``causal``, forecasts start from smoothed states, which have seen their targets: that is the
-        EnKO paper's score, and no test of forecasting. Global sites are held at their centre.
+        ``causal``, forecasts start from smoothed states, which have seen their targets, and go on
+        without noise: that is the EnKO paper's score, and no test of forecasting. Global sites are
+        held at their centre.
         """
         from .k_step import k_step_scores, predict
 
@@ -277,7 +265,8 @@ class Fit:
         particles = particles or (512 if causal else 16)
         _check_counts(draws, particles)
         with self._query(seed):
-            found = predict(self.model, self.guide, data, horizon, causal, draws, particles)
+            guide = self.guide if causal or particles == 1 else better_guide(self.guide, data)
+            found = predict(self.model, guide, data, horizon, causal, draws, particles)
         return k_step_scores(found.numpy(), data.values.numpy(), first)
 
     def drift(self, z: Any, t: float = 0.0, **options: Any) -> xr.DataArray:
@@ -309,12 +298,12 @@ class Fit:
         data, found = self._adopt(self.data if data is None else data), self.corrected
         chains = 1 if found is None else len(found.points)
         with self._query(seed), self._refitted(data):
-            sampler, stats = self._sampler(draws, particles), {}
+            sampler, stats = self._sampler(draws, particles, data), {}
             prior = Sampler(self.model, self.guide, draws, None).simulate(None, data.blank())
             if found is not None:
                 chosen = found.choose(chains * draws)
                 points = found.points.flatten(0, 1)[chosen]
-                sampler = Sampler(self.model, self.guide, len(chosen), points)
+                sampler = Sampler(self.model, sampler.guide, len(chosen), points)
                 stats = {name: x.flatten()[chosen] for name, x in found.stats.items()}
             return to_arviz(sampler.smooth(data, data.times, particles), prior, stats, data, chains)
 
@@ -330,7 +319,7 @@ class Fit:
         some = data[torch.linspace(0, len(data) - 1, min(len(data), 16)).long()]
         with self._query(seed):
             with self._refitted(data):
-                found = diagnostics.check_paths(self.model, self.guide, some)
+                found = diagnostics.check_paths(self.model, better_guide(self.guide, some), some)
             if parts(self.guide)[0] is not None:
                 found.checks.update(diagnostics.check_parameters(self.corrected))
             predicted = self._sampler(59).filter(self.data, some, some.times, 256, ahead=True)
@@ -389,11 +378,13 @@ class Fit:
                     )
         return xr.DataArray(torch.stack(values).numpy(), dims=("draw", "point", *axes))
 
-    def _sampler(self, draws: int, particles: int = 1) -> Sampler:
+    def _sampler(self, draws: int, particles: int = 1, data: TimeSeries | None = None) -> Sampler:
+        """With ``data``, for paths given them; a single particle is the guide's own draw."""
         _check_counts(draws, particles)
         found = self.corrected
         points = None if found is None else found.points.flatten(0, 1)[found.choose(draws)]
-        return Sampler(self.model, self.guide, draws, points)
+        guide = self.guide if data is None or particles == 1 else better_guide(self.guide, data)
+        return Sampler(self.model, guide, draws, points)
 
     def _adopt_times(self, data: TimeSeries, times: Any) -> tuple[TimeSeries, Tensor, Tensor]:
         own = self._adopt(data)

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import inspect
-import re
 from collections.abc import Callable
 from os import PathLike
 from typing import Any
@@ -34,7 +33,6 @@ _OBJECTIVES = {
     for name, x in vars(inference).items()
     if isinstance(x, type) and issubclass(x, Objective) and x is not Objective
 }
-_SPARE = re.compile(r"_gain_scale$|^param\.guide\.(encoders|posteriors)\.")
 _DATA = "times lengths starts values censoring events channels ids indices population layout"
 _RECORDS = ("seed", "losses", "notes", "has_settled", "reads_later_inputs")
 
@@ -156,8 +154,8 @@ def _learned(model: Program, guide: Program) -> Tensors:
 @torch.no_grad()
 def _restore(live: Tensors, saved: Tensors) -> None:
     for name in {*live, *saved}:
-        # EnKO's gain, and an encoder that linearized() has set aside, which nothing here makes.
-        if name not in live and name.startswith("param.") and _SPARE.search(name):
+        # EnKO's gain, which nothing here makes.
+        if name not in live and name.startswith("param.") and name.endswith("_gain_scale"):
             pyro.param(name.removeprefix("param."), saved[name])
         elif name not in live or name not in saved or live[name].shape != saved[name].shape:
             raise ValueError(f"only one of them has {name!r} in this shape")

@@ -36,6 +36,7 @@ from .stages import Stages
 
 # Beyond these, linearising every series at each step costs more than learning an encoder.
 _MAX_STATE, _MAX_SERIES = 12, 512
+_DECAY_ROWS = 1500  # beyond which weight decay falls, as a prior's pull would
 
 
 class _Watched(UserDict):
@@ -189,6 +190,9 @@ def fit(
             tolerance=0.002 if is_exact else 0.1 + 0.005 * float(data.mask.sum()),
             progress=progress,
             schedule=schedule,
+            decay=hasattr(model, "decaying")
+            * _DECAY_ROWS
+            / max(_DECAY_ROWS, int(data.observed.sum())),
         )
         result = Fit(model, chosen, objective, data[:], parameters, own, seed, device=device)
         result.reads_later_inputs = any(
