@@ -1,6 +1,6 @@
 """The particle filter proper, whose state at each time has seen no later data."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,9 +17,35 @@ _WEIGHTED = ("state", "log_weight")
 _REFINEMENTS = 2  # fixed, since stopping on convergence would let later data act on earlier times
 
 
-class Filtered(NamedTuple):
-    draws: Tensor  # [step, series, draw, state]; NaN at the steps that end at no row of the data
-    log_evidence: Tensor  # [step, series], of the data so far
+@dataclass
+class Filtered:
+    """The particles at each row of the data.
+
+    Attributes:
+        at_rows: ``[step, series]``: which steps end at one.
+        states: ``[row, particle, state]``.
+        running: ``[row, particle]``, the running sum of their weights; None if they are draws.
+        log_evidence: ``[step, series]``, of the data so far.
+    """
+
+    at_rows: Tensor
+    states: Tensor
+    running: Tensor | None
+    log_evidence: Tensor
+
+    def take(self, count: int) -> Tensor:
+        """``[step, series, count, state]``: further draws, anew at each row, with NaN between."""
+        found = self.states.new_full((*self.at_rows.shape, count, self.states.shape[-1]), torch.nan)
+        if self.running is None:
+            found[self.at_rows], self.states = self.states[:, :count], self.states[:, count:]
+        else:
+            found[self.at_rows] = _by_weight(self.states, self.running, count)
+        return found
+
+
+def _by_weight(states: Tensor, running: Tensor, count: int) -> Tensor:
+    chosen = torch.searchsorted(running, torch.rand(len(running), count, dtype=running.dtype))
+    return states.take_along_dim(chosen.clamp(max=running.shape[1] - 1)[..., None], 1)
 
 
 def filtered_means(path: Path, particles: int) -> Reference | None:
@@ -54,18 +80,16 @@ def _proposal(path: Path, reference: Reference | None) -> Proposal:
 
 
 def causal_filter(path: Path, particles: int, draws: int, reference: Reference | None) -> Filtered:
-    """Particles are drawn by weight, anew at each row of the data."""
+    """Keeps the particles, or the ``draws`` that will be taken if those are fewer."""
+    at_rows = (path.grid.row >= 0).T
 
     def choose(outputs: Tensors, steps: slice) -> Tensors:
-        states, at_rows = outputs["state"], (path.grid.row[:, steps] >= 0).T
-        running = outputs["log_weight"][at_rows].softmax(-1).nan_to_num().cumsum(-1)
-        chosen = torch.searchsorted(running, torch.rand(len(running), draws, dtype=running.dtype))
-        found = states.new_full((*at_rows.shape, draws, states.shape[-1]), torch.nan)
-        found[at_rows] = states[at_rows].take_along_dim(
-            chosen.clamp(max=particles - 1)[..., None], 1
-        )
-        return {"draws": found}
+        states, log_weights = (outputs[key][at_rows[steps]] for key in _WEIGHTED)
+        running = log_weights.softmax(-1).nan_to_num().cumsum(-1)
+        if draws <= particles:
+            return {"states": _by_weight(states, running, draws)}
+        return {"states": states, "running": running}
 
-    path.check_can_keep(draws, path.state_size)
-    found = Resampling(path, particles).run(_proposal(path, reference), _WEIGHTED, choose)
-    return Filtered(found.steps["draws"], found.steps["normaliser"][..., 0].double().cumsum(0))
+    found = Resampling(path, particles).run(_proposal(path, reference), _WEIGHTED, choose).steps
+    log_evidence = found["normaliser"][..., 0].double().cumsum(0)
+    return Filtered(at_rows, found["states"], found.get("running"), log_evidence)

@@ -181,14 +181,19 @@ class Emission:
         if (drawn := self.dynamics.drawn(z)) is not None and not drawn.isnan().all():
             return drawn
         z, step = self.dynamics.unpack(z, step)
-        found, usable = z.new_full((len(z), len(self.channels)), torch.nan), z.isfinite().all(-1)
+        usable = (z * 0).sum(-1) == 0
         with unvalidated():
-            for valid in _conditions(self.distribution(z, step)):
+            distribution = self.distribution(z, step)
+            for valid in _conditions(distribution):
                 usable = usable & self.as_channels(valid, len(z)).all(-1)
-            if rows := int(usable.sum()):
-                distribution = self.distribution(z[usable], {k: x[usable] for k, x in step.items()})
-                shape = (rows,) if self.is_scalar or self.is_joint else (rows, len(self.channels))
-                found[usable] = self.as_channels(distribution.expand(shape).sample(), rows).to(z)
+            if usable.all():
+                shape = (
+                    (len(z),) if self.is_scalar or self.is_joint else (len(z), len(self.channels))
+                )
+                return self.as_channels(distribution.expand(shape).sample(), len(z)).to(z)
+        found = z.new_full((len(z), len(self.channels)), torch.nan)
+        if usable.any():
+            found[usable] = self.sample(z[usable], {key: x[usable] for key, x in step.items()})
         return found
 
     def uncensored(self, cells: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from pyro_sde.laws import unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.sites import rows_at
 
+_ROWS_AT_ONCE = 30_000  # so that a decoder's activations stay small
+
 
 class Solved(NamedTuple):
     """Whole paths on a grid."""
@@ -104,11 +106,17 @@ def read_at(path: Path, solved: Solved, times: Tensor) -> Tensors:
         z[inside] = law.at(noise).unflatten(0, (-1, draws))
 
     z[~started] = torch.nan
-    found, inputs = {path.name: z[..., : path.state_size]}, for_each_draw(inputs_at(started))
+    found, inputs, known = {path.name: z[..., : path.state_size]}, inputs_at(started), z[started]
+    size = max(1, _ROWS_AT_ONCE // draws)
     for emission in path.emissions:
+        drawn = z.new_empty(len(known), draws, len(emission.channels))
+        for piece in (slice(i, i + size) for i in range(0, len(known), size)):
+            given = for_each_draw({key: x[piece] for key, x in inputs.items()})
+            drawn[piece] = emission.sample(known[piece].flatten(0, 1), given).unflatten(
+                0, (-1, draws)
+            )
         found[emission.name] = z.new_full((*z.shape[:3], len(emission.channels)), torch.nan)
-        drawn = emission.sample(z[started].flatten(0, 1), inputs)
-        found[emission.name][started] = drawn.view(-1, draws, len(emission.channels))
+        found[emission.name][started] = drawn
     return {name: x.transpose(1, 2) for name, x in found.items()}
 
 

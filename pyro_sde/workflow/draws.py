@@ -200,26 +200,28 @@ class Sampler:
 
         Random effects come from the prior, and are weighed by the evidence up to each time.
         """
-        nodes = trace_guide(self.guide, fitted)[0].nodes.values()
-        has_effects = any(
-            x["type"] == "sample" and is_per_series(x) and "pyro_sde" not in x["infer"]
-            for x in nodes
-        )
+        latent = ordinary_sites(trace_guide(self.guide, fitted)[0]).values()
+        has_effects = any(map(is_per_series, latent))
         replicas, series = _FILTER_REPLICAS if has_effects else 1, torch.arange(len(data))
         repeated, times = data[series.repeat(replicas)], times.repeat(replicas, 1)
 
         size = max(4, particles // replicas * 2) if has_effects else particles
-        references = {}  # any will do, so the first draw's serve the others
+        # Any reference will do, so the first draw's serves all. Without sites, so does its filter.
+        references, filters = {}, {}
 
         def one_path(path: Path, count: int) -> Tensors:
             key = (path.name, path.grid.dt.shape, path.state_size)
             if has_effects or key not in references:
                 references[key] = filtered_means(path, size)
-            found = causal_filter(path, size, count, references[key])
+            if latent or key not in filters:
+                filters[key] = causal_filter(
+                    path, size, count if latent else self.draws, references[key]
+                )
+            found = filters[key]
             if not has_effects:
                 _check_explained(path, found.log_evidence[-1:])
             observed = path.grid.observed
-            restarts = found.draws.masked_fill_(~observed.T[..., None, None], torch.nan)
+            restarts = found.take(count).masked_fill_(~observed.T[..., None, None], torch.nan)
             slack = TOLERANCE * path.dt * (-1 if ahead else 1)
             reached = torch.searchsorted(path.grid.times, times + slack, right=True) - 1
             latest = torch.where(observed, torch.arange(observed.shape[1]), -1).cummax(1).values

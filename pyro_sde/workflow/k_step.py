@@ -39,7 +39,7 @@ def predict(
     def run(path: Path, proposal: Proposal) -> Tensor:
         if causal:
             found = causal_filter(path, particles, draws, filtered_means(path, particles))
-            return _forecasts(path, found.draws, horizon, is_random=True)
+            return _forecasts(path, found.take(draws), horizon, is_random=True)
         states = smoothed_paths(path, proposal, draws, particles)[0].states
         return _forecasts(path, states, horizon, is_random=False)
 
