@@ -19,16 +19,16 @@ from pyro_sde.workflow.k_step import k_step_scores
 # For each task: its data, and the options of LatentSDE and of fit.
 SETTINGS = {
     "fhn": ("fhn", {}, {}),
-    "fhn-quick": ("fhn", {}, {"steps": 800}),
-    "lorenz": ("lorenz", {}, {"steps": 7000, "batch_size": 16}),
-    "allen": ("allen", {}, {"steps": 1000, "batch_size": 8}),
+    "fhn-quick": ("fhn", {}, {"steps": 1400}),
+    "lorenz": ("lorenz", {}, {}),
+    "allen": ("allen", {}, {"steps": 1500, "batch_size": 8}),
     "walking": ("walking", {}, {"steps": 1000, "batch_size": 8}),
     "walking-tempered": (
         "walking",
         {"latent_dim": 10, "decoder": "linear"},
         {"steps": 1000, "batch_size": 8, "objective": RenyiELBO(1, 2, beta=10)},
     ),
-    "cmu": ("cmu", {}, {"steps": 800}),
+    "cmu": ("cmu", {}, {}),
 }
 HORIZON, FIRST, LAGS, KEPT = 20, 20, 10, 0.25
 

@@ -13,7 +13,8 @@ from .parts import covariate_width, network, standardised
 
 _RADIUS = 5.0  # the data lie within a few units of the origin
 # Many mechanisms have products of states, which tanh units learn slowly. In a state larger than
-# this, such terms overfit, and carry long forecasts away.
+# this, such terms overfit, and carry long forecasts away. Behind one channel, the other coordinates
+# are arbitrary, and their products only make the filter lose its way.
 _PRODUCTS_UP_TO = 8
 _LIMIT = 10.0  # on those terms, in units of the data's usual speed
 _NOISE_FLOOR = 1e-3  # of a channel's spread, so that a constant channel cannot dominate the fit
@@ -147,7 +148,7 @@ class LatentSDE(nn.Module):
         self.field = network(size + covariate_width(data), hidden, 2, size)
         if data.events:
             self.kicks = nn.Parameter(torch.zeros(len(data.events), size))
-        self.has_products = size <= _PRODUCTS_UP_TO
+        self.has_products = channels > 1 and size <= _PRODUCTS_UP_TO
         if self.has_products:
             self.factors, self.mixture = (
                 nn.Linear(size, 4 * size),

@@ -187,7 +187,7 @@ def fit(
             batch_size or (len(data) if is_exact else 32),
             steps,
             window=25 if is_exact else 200,
-            tolerance=0.002 if is_exact else 0.1 + 0.005 * float(data.mask.sum()),
+            tolerance=0.002 if is_exact else 0.1 + 0.002 * float(data.mask.sum()),
             progress=progress,
             schedule=schedule,
             decay=hasattr(model, "decaying")
