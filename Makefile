@@ -21,6 +21,8 @@ benchmark: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	$(BIN)/python benchmarks/training_step.py thesis
 	$(BIN)/python benchmarks/training_step.py wide
+	$(BIN)/python benchmarks/matrix.py
+	$(BIN)/python benchmarks/scaling.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -17,7 +17,7 @@ import time
 from problem import SIZES, Size
 
 OURS = "pyro-sde"
-CASES = (OURS, "torchsde", "diffrax", "jax.lax.scan", "GRUGuide", "GRUGuide, EnKO")
+CASES = (OURS, "torchsde", "diffrax", "jax.lax.scan")
 
 
 def build(case: str, size: Size):
@@ -31,15 +31,12 @@ def build(case: str, size: Size):
         return with_jax.training_step(size, case)
     import with_pyro_sde
 
-    from pyro_sde.inference import EnKO
-
-    objective = EnKO(max(2, size.particles)) if "EnKO" in case else None
-    return with_pyro_sde.training_step(size, case != OURS, objective)
+    return with_pyro_sde.training_step(size)
 
 
-def measure(case: str, size: Size) -> dict[str, float]:
+def measure(case: str, size: Size, duration: float) -> dict[str, float]:
     step, seconds, losses = build(case, size), [], []
-    while len(seconds) < 8 or sum(seconds[1:]) < 3:
+    while len(seconds) < 6 or sum(seconds[1:]) < duration:
         start = time.perf_counter()
         losses.append(step())
         seconds.append(time.perf_counter() - start)
@@ -47,10 +44,15 @@ def measure(case: str, size: Size) -> dict[str, float]:
 
 
 def in_new_process(case: str, size: str) -> dict[str, float]:
+    def run(*options: str) -> dict[str, float]:
+        command = [sys.executable, __file__, size, "--case", case, *options]
+        return json.loads(
+            subprocess.check_output(command, env=os.environ | {"PYRO_SDE_CACHE": cache})
+        )
+
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, __file__, size, "--case", case]
-        environment = os.environ | {"PYRO_SDE_CACHE": cache}
-        return json.loads(subprocess.check_output(command, env=environment))
+        found = run()
+        return found | {"cached": run("--seconds=0")["first"] if case == OURS else found["first"]}
 
 
 def main() -> None:
@@ -58,24 +60,26 @@ def main() -> None:
     parser.add_argument("size", nargs="?", default="thesis", choices=SIZES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--case", choices=CASES, help="time only this, in this process")
+    parser.add_argument("--seconds", type=float, default=3, help="for which to time it")
     options = parser.parse_args()
     if options.case:
-        print(json.dumps(measure(options.case, SIZES[options.size])))
+        print(json.dumps(measure(options.case, SIZES[options.size], options.seconds)))
         return
     rounds = [
         {case: in_new_process(case, options.size) for case in CASES} for _ in range(options.rounds)
     ]
     ours = statistics.median(found[OURS]["step"] for found in rounds)
-    print(
-        "| Library | Step, ms (range) | Relative | First step, s | First loss "
-        "|\n|---|---|---|---|---|"
-    )
+    print("| Library | Step, ms (range) | Relative | First step, s | From the cache | First loss |")
+    print("|---|---|---|---|---|---|")
     for case in CASES:
-        first, steps, losses = ([r[case][key] for r in rounds] for key in ("first", "step", "loss"))
+        first, cached, steps, losses = (
+            [r[case][key] for r in rounds] for key in ("first", "cached", "step", "loss")
+        )
         step = statistics.median(steps)
         print(
             f"| {case} | {1e3 * step:.1f} ({1e3 * min(steps):.1f}–{1e3 * max(steps):.1f}) | "
-            f"{step / ours:.2f} | {statistics.median(first):.2f} | {losses[0]:.0f} |"
+            f"{step / ours:.2f} | {statistics.median(first):.2f} | {statistics.median(cached):.2f} "
+            f"| {losses[0]:.0f} |"
         )
 
 

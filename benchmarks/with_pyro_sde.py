@@ -8,12 +8,10 @@ import torch
 from problem import DT, NOISE, Size, make
 
 import pyro_sde as sde
-from pyro_sde.inference import BackwardGRU, GRUGuide, Objective, RenyiELBO
+from pyro_sde.inference import BackwardGRU, Objective, RenyiELBO
 
 
-def training_step(
-    size: Size, default_guide: bool = False, objective: Objective | None = None
-) -> Callable[[], float]:
+def training_step(size: Size, objective: Objective | None = None) -> Callable[[], float]:
     nets, times, values, lengths = make(size)
     data = sde.TimeSeries(
         [times[:n] for n in lengths], [x[:n] for x, n in zip(values, lengths, strict=True)]
@@ -49,7 +47,7 @@ def training_step(
 
     svi = pyro.infer.SVI(
         model,
-        GRUGuide(model, size.encoder) if default_guide else guide,
+        guide,
         pyro.optim.Adam({"lr": 1e-3}),
         objective or RenyiELBO(0, size.particles),
     )

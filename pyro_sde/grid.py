@@ -127,9 +127,9 @@ def check_whole_steps(spans: Tensor, dt: float) -> None:
 
 def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool) -> Grid:
     """Cut each gap from ``starts`` ``[series]`` on into equal steps of at most ``dt``."""
-    key = (dt, whole_steps)
-    if key in data.grids and torch.equal(data.grids[key][0], starts):
-        return data.grids[key][1]
+    key, derived = (dt, whole_steps), data.derived
+    if key in derived.grids and torch.equal(derived.grids[key][0], starts):
+        return derived.grids[key][1]
     observed, early = data.observed, data.times < starts[:, None] - TOLERANCE * dt
     if (observed & early).any():
         i = int((observed & early).any(1).int().argmax())
@@ -150,12 +150,12 @@ def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool)
     lengths = (gaps / counts.clamp(min=1)).gather(1, row) * (to_go >= 0)
     landing = row.masked_fill(to_go != 0, -1)
     times = ends.gather(1, row) - to_go * lengths
-    if len(data.grids) > 3 or key in data.grids:  # a changing dt or t0 must not pile them up
-        data.grids.clear()
-        data.memories.clear()
-    memory = data.memories.setdefault(repr(key), {})
+    if len(derived.grids) > 3 or key in derived.grids:  # a changing dt or t0 must not pile them up
+        derived.grids.clear()
+        derived.memories.clear()
+    memory = derived.memories.setdefault(repr(key), {})
     grid = Grid(times, lengths, landing, observed.gather(1, row) & (to_go == 0), memory=memory)
-    data.grids[key] = starts, grid
+    derived.grids[key] = starts, grid
     return grid
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +20,16 @@ from .scales import Scales
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+
+
+@dataclass
+class Derived:
+    """What takes a while to work out from the data, and is wanted at every training step."""
+
+    stamp: Hashable
+    observed: Tensor | None = None
+    grids: dict[Hashable, Any] = field(default_factory=dict)
+    memories: dict[str, Any] = field(default_factory=dict)  # each grid's
 
 
 class TimeSeries:
@@ -119,8 +129,7 @@ class TimeSeries:
         self.covariates: Covariates = {}
         self.layout: dict[str, Any] = {}
         self.unread: tuple[Hashable, ...] = ()
-        self.grids: dict[Hashable, Any] = {}  # solver grids, which take a while to lay out
-        self.memories: dict[str, Any] = {}  # each grid's
+        self._derived = Derived(())
 
     def _summarise(self, covariates: Mapping[str, Any] | None) -> None:
         for name, given in (covariates or {}).items():
@@ -240,12 +249,20 @@ class TimeSeries:
         """``[series, time, channel]``: which cells were observed."""
         return ~self.values.isnan()
 
-    @cached_property
+    @property
+    def derived(self) -> Derived:
+        """Forgotten if the times or values are changed, even in place."""
+        stamp = tuple((id(x), x.is_inference() or x._version) for x in (self.times, self.values))
+        if stamp != self._derived.stamp:
+            self._derived = Derived(stamp)
+        return self._derived
+
+    @property
     def observed(self) -> Tensor:
         """``[series, time]``: where any channel was observed."""
-        return (
-            self.values.isnan().view(torch.uint8).amin(-1) == 0
-        )  # several times quicker than any()
+        if (derived := self.derived).observed is None:
+            derived.observed = self.values.isnan().view(torch.uint8).amin(-1) == 0  # any() is slow
+        return derived.observed
 
     @property
     def ends(self) -> Tensor:
@@ -271,8 +288,7 @@ class TimeSeries:
     def replace(self, **changes: Any) -> TimeSeries:
         """A copy with some attributes changed, unchecked."""
         changed = copy.copy(self)
-        vars(changed).update(changes, grids={}, memories={})
-        vars(changed).pop("observed", None)
+        vars(changed).update(changes, _derived=Derived(()))
         return changed
 
     def plate(self) -> SeriesPlate:

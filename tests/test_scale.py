@@ -190,3 +190,11 @@ def test_a_workbook_is_judged_by_its_unpacked_size(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "WORKBOOK", limits.Limit(10**5, "bytes"))
     with pytest.raises(ValueError, match="1,000,000 bytes, over the limit"):
         sde.read_table(tmp_path / "small.xlsx", "t")
+
+
+def test_values_changed_in_place_between_steps_are_seen():
+    data, objective, guide = ragged(5, 4), RenyiELBO(0, 4), GRUGuide(model)
+    objective.loss(model, guide, data)
+    data.values[0, 1:3] = torch.tensor([[torch.nan], [4.0]])
+    found, expected = (loss_and_gradient(objective, guide, x) for x in (data, data[:]))
+    torch.testing.assert_close(found, expected)

@@ -105,8 +105,8 @@ class Journal:
         except (ValueError, RuntimeError, LookupError) as error:
             raise self._refusal(str(error).rstrip(".")) from error
         progress = saved["progress"]
-        data.grids.clear()
-        data.memories = progress["memories"][processes.rank() % len(progress["memories"])]
+        data.derived.grids.clear()
+        data.derived.memories = progress["memories"][processes.rank() % len(progress["memories"])]
         fit.objective.steps_taken = progress["steps_taken"]
         torch.set_rng_state(progress["chance"])
         return Progress(**progress["loop"])
@@ -124,7 +124,7 @@ class Journal:
 
     def _write(self, data: TimeSeries, done: Progress) -> None:
         start, self.due = time.monotonic(), math.inf
-        memories = processes.gathered(data.memories) if self.path else []
+        memories = processes.gathered(data.derived.memories) if self.path else []
         if self.path is None or processes.rank():
             return
         progress = {
