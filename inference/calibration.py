@@ -41,12 +41,13 @@ def _prior_spread(path: Path) -> tuple[Tensor, Tensor]:
     return robust_location_scale(path.dynamics.transform.inv(states.flatten(0, 2)))
 
 
-def _newton(log_likelihood: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
+def newton(log_likelihood: Callable[[Tensor], Tensor], point: Tensor) -> tuple[Tensor, Tensor]:
     """The mode and covariance of each row of ``point``, under a standard normal prior."""
 
     def cost(x: Tensor) -> Tensor:
         return 0.5 * (x**2).sum(-1) - log_likelihood(x)
 
+    is_moving = torch.ones(len(point), dtype=torch.bool)  # so that no row depends on the others
     for _ in range(10):
         slope, curvature = expand_likelihood(log_likelihood, point)
         covariance = torch.linalg.pinv(curvature + torch.eye(point.shape[1]), hermitian=True).to(
@@ -55,8 +56,11 @@ def _newton(log_likelihood: Callable[[Tensor], Tensor], point: Tensor) -> tuple[
         move = matvec(covariance, point - slope.to(point))
         options = torch.stack([point - share * move for share in (0, 1e-3, 0.03, 0.3, 1)])
         best = torch.stack([cost(option) for option in options]).nan_to_num(torch.inf).argmin(0)
-        point = options[best, torch.arange(len(point))]
-        if ((options[0] - point).abs() < 0.1 * covariance.diagonal(0, -2, -1).sqrt()).all():
+        point = options[best * is_moving, torch.arange(len(point))]
+        is_moving &= (
+            (options[0] - point).abs() >= 0.1 * covariance.diagonal(0, -2, -1).sqrt()
+        ).any(1)
+        if not is_moving.any():
             break
     return point, covariance
 
@@ -77,7 +81,7 @@ def calibrate(path: Path) -> Calibration:
         )
 
     with unvalidated():
-        standard, covariance = _newton(fit, centre.new_zeros(len(series), path.state_size))
+        standard, covariance = newton(fit, centre.new_zeros(len(series), path.state_size))
     variance = covariance.diagonal(0, -2, -1).median(0).values * spread**2
     states = centre + spread * standard
     if (exact := exact_states(path)) is not None:

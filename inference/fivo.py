@@ -14,6 +14,7 @@ from pyro_sde.engine import (
     ensemble_sum,
     ensemble_take,
 )
+from pyro_sde.grid import take
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Draw, Proposal
 
@@ -120,9 +121,9 @@ class Resampling(Interaction):
             rows[step + 1 : later], later = row, step + 1
             row = first + ancestors[step, row]
         rows[:later] = row
-        index = torch.from_numpy(rows)[..., None]
+        index = torch.from_numpy(rows)
         states, noise = (
-            particles.steps[key].flatten(1, 2).take_along_dim(index, 1).unflatten(1, chosen.shape)
+            take(particles.steps[key].flatten(1, 2), index).unflatten(1, chosen.shape)
             for key in ("state", "noise")
         )
         start = (x.flatten(0, 1)[row].unflatten(0, chosen.shape) for x in particles.start[:3])

@@ -1,6 +1,6 @@
 """The base of the ready-made guides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from pyro import poutine
@@ -9,6 +9,7 @@ from pyro.infer.autoguide.initialization import InitMessenger
 from torch import Tensor, nn
 
 from pyro_sde import sites as path_sites
+from pyro_sde.grid import Grid
 from pyro_sde.parameters import register
 from pyro_sde.paths import Path
 from pyro_sde.plate import SeriesPlate
@@ -54,6 +55,7 @@ class Guide(nn.Module):
     Attributes:
         detaches_density: Whether those Gaussians' gradients leave out the score term. That has mean
             zero, and is all of their noise once they are exact (Roeder et al. 2017).
+        held: While nothing changes between runs, a place to keep the proposals.
     """
 
     def __init__(self, model: Program, sites: Callable[[Program], Program] | None = None) -> None:
@@ -63,6 +65,7 @@ class Guide(nn.Module):
         self._autoguide: tuple[Program | None] = (None,)
         self.shared: GaussianSites | None = None
         self.effects: GaussianSites | None = None
+        self.held: dict[Hashable, tuple[Grid, Proposal]] | None = None
         self.is_set_up = self.detaches_density = False
 
     @property
@@ -83,11 +86,18 @@ class Guide(nn.Module):
     def propose(self, path: Path) -> Proposal:
         raise NotImplementedError
 
+    def _propose(self, path: Path) -> Proposal:
+        if self.held is None:
+            return self.propose(path)
+        if (key := (path.name, id(path.grid))) not in self.held:
+            self.held[key] = path.grid, self.propose(path)  # the grid, so that its id stays its own
+        return self.held[key][1]
+
     def forward(self, data: TimeSeries, *args: Any, **kwargs: Any) -> None:
         if not self.is_set_up:
             self._set_up(data, *args, **kwargs)
         register("guide", self)
-        taken = announce("sde_guide", propose=self.propose).get("taken")
+        taken = announce("sde_guide", propose=self._propose).get("taken")
         plate = data.plate()  # Pyro allows one plate of a name, entered many times
         with poutine.trace() as tracer:
             if self.autoguide and (self.shared is None or self.shared.pinned is None):

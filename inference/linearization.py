@@ -62,7 +62,7 @@ def expand_likelihood(
     return slope, curvature + mend
 
 
-def _in_pieces(function: Callable[..., tuple[Tensor, ...]], *rows: Tensor) -> Sequence[Tensor]:
+def in_pieces(function: Callable[..., tuple[Tensor, ...]], *rows: Tensor) -> Sequence[Tensor]:
     """So that a network's activations are not held for all rows at once."""
     if len(rows[0]) <= _ROWS_AT_ONCE:
         return function(*rows)
@@ -115,9 +115,9 @@ class Linearization:
             )
             before = torch.cat([first[:, None], reference.states[:, :-1]], 1).flatten(0, 1)
             every = torch.arange(len(before))
-            mean, gain, factor = _in_pieces(step, before, every // shape[1], every % shape[1])
+            mean, gain, factor = in_pieces(step, before, every // shape[1], every % shape[1])
             series, steps = grid.observed.nonzero(as_tuple=True)
-            slope, curvature = _in_pieces(observation, series, steps)
+            slope, curvature = in_pieces(observation, series, steps)
         found = {
             "gain": gain.unflatten(0, shape),
             "offset": mean.unflatten(0, shape) - reference.states,

@@ -144,3 +144,17 @@ def test_queries_do_without_an_encoder_that_does_not_know_the_series():
     with fit.scope():
         assert -sde.inference.FIVO(64).loss(walk, fit.guide, strange) < exact - 10
     assert fit.log_evidence(strange, draws=1) == pytest.approx(float(exact), abs=0.05)
+
+
+def test_the_filter_keeps_up_with_a_jump_behind_a_curved_emission():
+    """No path from the prior comes near the data after the jump."""
+
+    def walk(data):
+        with data.plate():
+            z = sde.path("z", sde.SDE(lambda t, z: 0.0, 0.1, dist.Normal(0.0, 0.1)), data, dt=1)
+            sde.observe("x", z, lambda t, z: dist.Normal(z.exp(), 0.001), data)
+
+    truth = torch.tensor([0.0, 0.1, 0.0, 3.0, 3.1, 0.5, 0.4])
+    data = sde.TimeSeries(torch.arange(7), truth.exp())
+    found = sde.fit(walk, data, seed=0, progress=False).filter(data).z.mean("draw")
+    np.testing.assert_allclose(found.squeeze(), truth, atol=0.003)

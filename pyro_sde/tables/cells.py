@@ -37,14 +37,15 @@ def refuse(column: pd.Series, bad: pd.Series | np.ndarray, problem: str) -> None
 def as_text(column: pd.Series) -> pd.Series:
     """Trimmed, and empty where missing."""
     text = column.astype("string").fillna("").str.strip()
-    return text.mask(text.str.casefold().isin(_MISSING), "")
+    return text.mask(text.str.lower().isin(_MISSING), "")
 
 
 def try_numbers(column: pd.Series, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """The numbers, NaN where there is none, and which cells hold something else."""
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(np.float64, na_value=np.nan), np.zeros(len(column), bool)
-    text = as_text(column).str.replace("\N{MINUS SIGN}", "-").str.casefold().replace(_BINARY)
+    text = as_text(column).str.replace("\N{MINUS SIGN}", "-").str.lower()
+    text = text.replace(_BINARY) if text.isin(list(_BINARY)).any() else text
     text = text.str.translate(str.maketrans(",.", ".,")) if decimal == "," else text
     is_number = text.str.fullmatch(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf)")
     found = text.where(is_number, "nan").to_numpy(object).astype(np.float64)
@@ -64,7 +65,8 @@ def measurements(
     """The values or limits, and -1 for a cell such as ``<0.1``, 1 for ``>9``, and otherwise 0."""
     sides: np.ndarray = np.zeros(len(column))
     if not pd.api.types.is_numeric_dtype(column):
-        text = as_text(column).replace(["None", "none", "NONE"], "")  # elsewhere, it may be a level
+        text = as_text(column)
+        text = text.mask(text.isin(["None", "none", "NONE"]), "")  # elsewhere, it may be a level
         is_limit = text.str.match(r"[<>]\s*[-+.,\d]").to_numpy(bool)
         refuse(
             column,
@@ -72,7 +74,7 @@ def measurements(
             f"is a limit, not a value. To fit it as censored, pass censored=[{column.name!r}].",
         )
         sides = is_limit * np.where(text.str.startswith("<").to_numpy(bool), -1.0, 1.0)
-        column = text.mask(is_limit, text.str[1:])
+        column = text.mask(is_limit, text.str[1:]) if is_limit.any() else text
     remedy = (
         "Correct the cell (a limit is written like <0.1), or if the column is no measurement, name "
         "it in covariates= or events=, or list those that are in channels=."

@@ -142,32 +142,37 @@ def _sheet(path: str | PathLike[str], name: str | None, layout: Layout) -> pd.Da
 def _below_header(lines: Lines, layout: Layout, path: object, word: str) -> pd.DataFrame | None:
     """The cells as text, indexed by their line; None if no line is the header."""
     wanted = set(map(fold, layout.keys.values()))
-    stripped = ((line, [cell.strip() for cell in row]) for line, row in lines)
+    lines = iter(lines)
     # A header has a second column, whereas a title may be just the word "time".
-    candidates = (row for _, row in stripped if sum(map(bool, row)) > 1)
+    stripped = ([cell.strip() for cell in row] for _, row in lines)
+    candidates = (row for row in stripped if sum(map(bool, row)) > 1)
     header = next((row for row in candidates if wanted <= set(map(fold, row))), None)
     if header is None:
         return None
-    rows = {line: row for line, row in stripped if any(row) and row != header}
-    named = [i for i, name in enumerate(header) if name]
-    for line, row in rows.items():
-        if len(row) <= named[-1] or any(row[len(header) :]):
-            raise ValueError(
-                f"{path}, {word} {line}: {len(row)} cells under a header of {len(header)}. Give "
-                "the row one cell for each column, or delete it if it is a note."
-            )
-        is_chosen = layout.channels is not None or layout.variable is not None
-        if not is_chosen and any(x for x, name in zip(row, header, strict=False) if not name):
+    width, named = len(header), [i for i, name in enumerate(header) if name]
+    is_chosen = layout.channels is not None or layout.variable is not None
+    nameless = [] if is_chosen else [i for i, name in enumerate(header) if not name]
+    numbers, cells = [], []  # one flat list, which the garbage collector need not walk row by row
+    for line, row in lines:
+        if not any(row := list(map(str.strip, row))) or row == header:
+            continue
+        if len(row) != width:
+            if len(row) <= named[-1] or any(row[width:]):
+                raise ValueError(
+                    f"{path}, {word} {line}: {len(row)} cells under a header of {width}. Give the "
+                    "row one cell for each column, or delete it if it is a note."
+                )
+            row = (row + [""] * width)[:width]
+        if nameless and any(row[i] for i in nameless):
             raise ValueError(
                 f"{path}, {word} {line}: a column with values has no name. Name it, or list the "
                 "columns to read in channels=."
             )
-    frame = pd.DataFrame(
-        [[row[i] for i in named] for row in rows.values()],
-        index=pd.Index(list(rows), name=word),
-        columns=[header[i] for i in named],
-        dtype="string",
-    )
+        numbers.append(line)
+        cells += row
+    columns = {i: cells[i::width] for i in named}
+    frame = pd.DataFrame(columns, pd.Index(numbers, name=word), dtype="string")
+    frame.columns = pd.Index([header[i] for i in named])
     if layout.series is not None:
         name = find(layout.series, frame.columns, "series")
         # Whole numbers become numbers, unless that would merge labels such as 01 and 1.

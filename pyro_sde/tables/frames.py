@@ -103,8 +103,8 @@ def _labels(column: pd.Series) -> tuple[np.ndarray, list[Any]]:
     refuse(column, column.isna() | (column == ""), "names no series. Give every row its series.")
     column = column.astype(object).map(lambda x: x.strip() if isinstance(x, str) else x)
     codes, found = column.factorize(sort=True)
-    is_summary = as_text(column).str.casefold().str.fullmatch(_SUMMARY).to_numpy(bool)
-    is_summary = is_summary & (np.bincount(codes)[codes] == 1)
+    is_summary = as_text(pd.Series(found)).str.casefold().str.fullmatch(_SUMMARY).to_numpy(bool)
+    is_summary = (is_summary & (np.bincount(codes) == 1))[codes]
     refuse(column, is_summary, "looks like a summary of the rows. Delete it, or rename it.")
     return codes, found.tolist()
 

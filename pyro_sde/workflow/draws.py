@@ -37,10 +37,10 @@ from pyro_sde.sites import rows_at
 from pyro_sde.trust import Trust
 
 from .bridge import Solved, read_at
-from .likelihood import Likelihood, parts, site_weights
+from .likelihood import Likelihood, holding, parts, site_weights
 from .stepsize import MAX_STEPS, factor_for
 
-_BUDGET = 50_000_000  # numbers that one run of the loop may hold
+_BUDGET = 30_000_000  # numbers that one run of the loop may hold
 _FILTER_REPLICAS = 128
 
 _EVIDENCE = "log evidence"
@@ -171,7 +171,8 @@ class Sampler:
             own = site_weights(joint, len(data))[1] + sum(x[_EVIDENCE].T for _, x in joint.paths)
             return _draws_of(joint, count, estimate.log_likelihood if estimate else own)
 
-        return self._collect(run, data, times, particles)
+        with holding(self.guide):
+            return self._collect(run, data, times, particles)
 
     def simulate(self, fitted: TimeSeries | None, blank: TimeSeries) -> Draws:
         """With the global sites as they are for ``fitted`` or, without that, from the prior."""

@@ -1,5 +1,6 @@
 """Unbiased estimates of the likelihood of the global sites."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -25,6 +26,12 @@ _REPLICAS = 32
 def parts(guide: Program) -> tuple[GaussianSites | None, GaussianSites | None]:
     """A ready-made guide's Gaussians for the global sites and for the random effects."""
     return (guide.shared, guide.effects) if isinstance(guide, Guide) else (None, None)
+
+
+def holding(guide: Program) -> AbstractContextManager[None]:
+    """Propose each path once, if there is no site whose draws would change the proposal."""
+    is_fixed = isinstance(guide, Guide) and not (any(parts(guide)) or guide.autoguide)
+    return setting(guide if is_fixed else None, held={})
 
 
 def site_weights(joint: Joint, series: int) -> tuple[Tensor, Tensor]:

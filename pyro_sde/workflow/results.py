@@ -26,7 +26,7 @@ from . import diagnostics
 from .adoption import adopt, adopt_times, is_same, rebase
 from .draws import Sampler
 from .fields import Field, diffusion_matrix, draw_field
-from .likelihood import Likelihood, parts
+from .likelihood import Likelihood, holding, parts
 from .ownership import Parameters, seeded
 from .posterior import Posterior, first_shapes, importance_sample
 from .proposing import better_guide
@@ -217,7 +217,8 @@ class Fit:
                         likelihood, first_shapes(self.model, self.guide, data), False
                     )
                 return float(renyi_mean(found.stats["log_weight"][0], 0))
-            estimates = [likelihood(None) for _ in range(draws)]
+            with holding(guide):
+                estimates = [likelihood(None) for _ in range(draws)]
         if len({float(x.log_prior) for x in estimates}) > 1:
             return float(renyi_mean(torch.tensor([x.log_joint for x in estimates]), 0))
         each = renyi_mean(torch.stack([x.log_likelihood for x in estimates], 1), 0)
