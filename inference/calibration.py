@@ -1,6 +1,7 @@
-"""Find the size of a model's state, so that a guide starts near the data in any units."""
+"""States that explain single observations, so that a guide starts near the data in any units."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,16 +10,17 @@ from torch import Tensor
 from pyro_sde.engine import Tensors, eager
 from pyro_sde.exact import exact_states
 from pyro_sde.grid import grid_beyond
-from pyro_sde.laws import matvec, unvalidated
+from pyro_sde.laws import jacobian, matvec, unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.sites import rows_at
 
 from .latents import robust_location_scale
-from .linearization import expand_likelihood
+from .linearization import expand_likelihood, in_pieces
 from .loop import Noise
 
 _MAX_ROWS = 1000
+_LOST = 30.0  # the log-likelihood's slope, in units of a step's noise
 
 
 class Calibration(NamedTuple):
@@ -54,7 +56,16 @@ def newton(log_likelihood: Callable[[Tensor], Tensor], point: Tensor) -> tuple[T
             point
         )
         move = matvec(covariance, point - slope.to(point))
-        options = torch.stack([point - share * move for share in (0, 1e-3, 0.03, 0.3, 1)])
+        # Where the cost is not convex, a move can be too long by any factor.
+        shares = (
+            0,
+            1e-3,
+            0.03,
+            0.3,
+            1,
+            *(x / move.norm(dim=1, keepdim=True).clamp(min=x) for x in (2, 10)),
+        )
+        options = torch.stack([point - share * move for share in shares])
         best = torch.stack([cost(option) for option in options]).nan_to_num(torch.inf).argmin(0)
         point = options[best * is_moving, torch.arange(len(point))]
         is_moving &= (
@@ -91,3 +102,36 @@ def calibrate(path: Path) -> Calibration:
             known.isnan().any(0), variance, states.var(0, False) + 1e-6 * variance
         )
     return Calibration(series, times, inputs, states, variance)
+
+
+def towards_data(path: Path, means: Tensor) -> Tensor:
+    """``[series, step, state]``, moved by one step's noise where an observation pulls hard.
+
+    A filter has lost its series there, and the likelihood's expansion so far off would mislead.
+    """
+    transform = path.dynamics.transform
+
+    def move(series: Tensor, steps: Tensor) -> tuple[Tensor]:
+        x, inputs = means[series, steps], rows_at(path.inputs, series, steps)
+        at_start = path.initial_law.matrix[series] * (inputs["dt"] == 0)[..., None]
+        factor = torch.cat(
+            [path.dynamics.law(transform(x), inputs).matrix, at_start], -1
+        ).nan_to_num(0, 0, 0)
+
+        def fit(rows: Tensor | slice, noise: Tensor) -> Tensor:
+            z = transform(x[rows] + matvec(factor[rows], noise))
+            given, row = (
+                {key: part[rows] for key, part in inputs.items()},
+                path.grid.row[series, steps],
+            )
+            return path.log_likelihood(z, given, series[rows], row[rows])
+
+        noise = torch.zeros_like(factor[:, 0])
+        pull = jacobian(lambda noise: fit(slice(None), noise)[:, None], noise)[1][:, 0]
+        if (is_lost := pull.norm(dim=-1) > _LOST).any():
+            noise[is_lost] = newton(partial(fit, is_lost), noise[is_lost])[0]
+        return (x + matvec(factor, noise),)
+
+    observed = path.grid.observed.nonzero(as_tuple=True)
+    with unvalidated():
+        return means.index_put(observed, in_pieces(move, *observed)[0])

@@ -1,23 +1,19 @@
 """The particle filter proper, whose state at each time has seen no later data."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from pyro_sde.engine import Tensors
-from pyro_sde.laws import jacobian, matvec, unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
-from pyro_sde.sites import rows_at
 
-from .calibration import newton
+from .calibration import towards_data
 from .fivo import Resampling
-from .linearization import Linearization, Reference, in_pieces
+from .linearization import Linearization, Reference
 from .linearized_guide import InformationProposal, uninformed
 
-_LOST = 30.0  # the log-likelihood's slope, in units of a step's noise
 _WEIGHTED = ("state", "log_weight")
 _REFINEMENTS = 2  # fixed, since stopping on convergence would let later data act on earlier times
 
@@ -71,42 +67,9 @@ def filtered_means(path: Path, particles: int) -> Reference | None:
         unused = torch.zeros(
             *path.grid.dt.shape, max(1, path.dynamics.noise_size), dtype=path.dtype
         )
-        means = _towards_data(path, found.steps["mean"].transpose(0, 1))
+        means = towards_data(path, found.steps["mean"].transpose(0, 1))
         reference = Reference(first * (path.initial is not None), means, unused)
     return reference
-
-
-def _towards_data(path: Path, means: Tensor) -> Tensor:
-    """``[series, step, state]``, moved by one step's noise where an observation pulls hard.
-
-    A filter has lost its series there, and the likelihood's expansion so far off would mislead.
-    """
-    transform = path.dynamics.transform
-
-    def move(series: Tensor, steps: Tensor) -> tuple[Tensor]:
-        x, inputs = means[series, steps], rows_at(path.inputs, series, steps)
-        at_start = path.initial_law.matrix[series] * (inputs["dt"] == 0)[..., None]
-        factor = torch.cat(
-            [path.dynamics.law(transform(x), inputs).matrix, at_start], -1
-        ).nan_to_num(0, 0, 0)
-
-        def fit(rows: Tensor | slice, noise: Tensor) -> Tensor:
-            z = transform(x[rows] + matvec(factor[rows], noise))
-            given, row = (
-                {key: part[rows] for key, part in inputs.items()},
-                path.grid.row[series, steps],
-            )
-            return path.log_likelihood(z, given, series[rows], row[rows])
-
-        noise = torch.zeros_like(factor[:, 0])
-        pull = jacobian(lambda noise: fit(slice(None), noise)[:, None], noise)[1][:, 0]
-        if (is_lost := pull.norm(dim=-1) > _LOST).any():
-            noise[is_lost] = newton(partial(fit, is_lost), noise[is_lost])[0]
-        return (x + matvec(factor, noise),)
-
-    observed = path.grid.observed.nonzero(as_tuple=True)
-    with unvalidated():
-        return means.index_put(observed, in_pieces(move, *observed)[0])
 
 
 def _proposal(path: Path, reference: Reference | None) -> Proposal:

@@ -121,11 +121,7 @@ class _Encoder(nn.Module):
 
     def _read(self, path: Path) -> tuple[Tensor, Tensor]:
         """The GRU's states and the direct estimates, at the start and then at each observation."""
-        key = (
-            "features",
-            path.dtype,
-            *(x.numpy().tobytes() for x in (self.mean, self.spread, self.gap)),
-        )
+        key = ("features", path.dtype, *self.mean.tolist(), *self.spread.tolist(), self.gap.item())
         if key not in path.grid.cache:
             path.grid.cache[key] = self._features(path)
         features, present, values = path.grid.cache[key]

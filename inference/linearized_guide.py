@@ -8,6 +8,7 @@ from pyro_sde.laws import Law, matvec
 from pyro_sde.paths import Path
 from pyro_sde.proposals import GUIDE, Proposal
 
+from .calibration import towards_data
 from .fivo import LINEAGES, Resampling
 from .guide import Guide
 from .linearization import Linearization, Reference
@@ -92,7 +93,8 @@ def _scout(path: Path) -> Reference:
         found = resampling.run(uninformed(path), LINEAGES)
     best = resampling.log_weights(found).nan_to_num(-torch.inf).argmax(-1)
     start, states, noise = resampling.trace_back(found, best)
-    return _reference(path, start.noise[:, 0], states[:, :, 0], noise[:, :, 0])
+    reference = _reference(path, start.noise[:, 0], states[:, :, 0], noise[:, :, 0])
+    return reference._replace(states=towards_data(path, reference.states))
 
 
 def _improve(

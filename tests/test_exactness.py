@@ -288,13 +288,13 @@ def test_beta_tempers_only_the_ratio():
     linear, data = Linear(), gappy()
 
     def loss(beta, guide):
-        return seeded_loss(RenyiELBO(1, 4, beta), linear.model, guide, data)
+        return seeded_loss(RenyiELBO(1, 64, beta), linear.model, guide, data)
 
     assert loss(0.2, PriorGuide(linear.model)) == loss(1, PriorGuide(linear.model))
     guide = steering(linear)
     assert abs(loss(0, guide) - loss(1, guide)) > 0.1
     assert loss(0.25, guide) == pytest.approx(0.75 * loss(0, guide) + 0.25 * loss(1, guide))
-    annealed, found = RenyiELBO(1, 4, linear_warmup(2)), []
+    annealed, found = RenyiELBO(1, 64, linear_warmup(2)), []
     for _ in range(3):
         torch.manual_seed(1)
         found.append(annealed.loss_and_grads(linear.model, guide, data))

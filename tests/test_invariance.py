@@ -58,28 +58,17 @@ def test_a_missing_cell_outside_the_support_leaves_gradients_finite():
 @pytest.mark.parametrize(
     "objective", [RenyiELBO(0.5, 4), EnKO(4), EnKO(4, "stepwise"), FIVO(4)], ids=repr
 )
-def test_batch_mates(objective, monkeypatch, float64):
+def test_batch_mates(objective, float64):
     data, model = three_series(), LatentSDE(2, 3)
-    guide, randn, rand = scrambled(model, data), torch.randn, torch.rand
+    guide = scrambled(model, data)
 
     def bound(index):
-        def same_for_series(draw):
-            """Noise that depends on a series and its step, but not on its batch."""
+        def run(path, proposal):
+            path.places = torch.tensor(index)  # so that each series gets the same noise every time
+            return objective.bound(path, proposal, 1.0)
 
-            def noise(*shape, dtype):
-                shape = tuple(shape[0]) if len(shape) == 1 else shape
-                generator = torch.Generator().manual_seed(len(shape))
-                if draw is randn and len(shape) == 3:
-                    return draw(3, *shape[1:], generator=generator)[index]
-                return draw(50, 3, *shape[2:], generator=generator)[: shape[0], index]
-
-            return noise
-
-        monkeypatch.setattr(torch, "randn", same_for_series(randn))
-        monkeypatch.setattr(torch, "rand", same_for_series(rand))
-        return run_joint(model, guide, lambda p, q: objective.bound(p, q, 1.0), data[index]).paths[
-            0
-        ][1]
+        torch.manual_seed(0)
+        return run_joint(model, guide, run, data[index]).paths[0][1]
 
     together = bound([0, 1, 2])
     torch.testing.assert_close(torch.cat([bound([i]) for i in range(3)]), together)

@@ -88,7 +88,7 @@ def test_linearized_guide_on_a_nonlinear_model(name):
     likelihoods = EMISSIONS[name](0, torch.tensor(grid)).log_prob(data.values[0]).exp().numpy()
     exact = quadrature(grid, stats.norm.pdf(grid), [[]] + [[kernel] * 2] * 19, likelihoods)
     found, prior = (
-        bounds(FIVO(16), model, guide(model), copies(data, 500)) - exact
+        bounds(FIVO(16), model, guide(model), copies(data, 2000)) - exact
         for guide in (LinearizedGuide, PriorGuide)
     )
     assert_mean(found.exp(), 1, precision=0.08)
@@ -101,7 +101,7 @@ def test_psvo_is_unbiased(guide, process):
     G = np.array([[1.0, 0, 0.5], [0, 1, 0.5]]) if process == "rectangular" else np.diag([1.2, 1])
     linear = Linear(G=G, discrete=process == "markov")
     series = gappy(LATTICE)[[0, 0, 0]] if linear.discrete else three_series()
-    data = series[torch.arange(3).repeat(700)]
+    data = series[torch.arange(3).repeat(2000 if guide is PriorGuide else 700)]
     exact = torch.tensor([linear.log_evidence(series[i]) for i in range(3)])
     found = bounds(
         PSVO(96 if guide is PriorGuide else 16, 2), linear.model, guide(linear.model), data
@@ -139,7 +139,7 @@ def gradient(objective, model, guide, data, seed):
 
 @pytest.mark.parametrize("alpha", [0, 0.5, 1])
 def test_doubly_reparameterised_gradient_has_the_same_mean_and_less_noise(alpha):
-    linear, data = Linear(), copies(gappy(), 300)
+    linear, data = Linear(), copies(gappy(), 600)
     guide = scrambled(linear.model, data)
     plain, doubly = (
         torch.stack(

@@ -23,14 +23,14 @@ class Normal:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    labels: Tensor  # [series]
+    labels: list[int]  # for each series
     key: int
 
     @classmethod
     def draw(cls, shape: tuple[int, ...], dtype: torch.dtype, labels: Tensor) -> "Normal":
         """With a key from torch's generator."""
         assert labels.shape == shape[1:2]
-        return cls(shape, dtype, labels.long().contiguous(), int(torch.randint(2**62, ())))
+        return cls(shape, dtype, labels.tolist(), int(torch.randint(2**62, ())))
 
     @property
     def stand_in(self) -> Tensor:
@@ -40,9 +40,11 @@ class Normal:
         return self.stretch(0, self.shape[0])
 
     def stretch(self, start: int, length: int) -> Tensor:
-        found = machine.allocate((length, *self.shape[1:]), torch.float32)
         series, width = self.shape[1], math.prod(self.shape[2:])
-        arguments = [self.key, start, series, self.labels.data_ptr(), width, found.data_ptr()]
-        if found.numel():
-            _kernel()(arguments, length * series, threefry.LANES, torch.float32)
+        with torch._C._DisableFuncTorch():  # whose tensors have no memory of their own
+            found = machine.allocate((length, *self.shape[1:]), torch.float32)
+            labels = torch.tensor(self.labels, device="cpu")
+            arguments = [self.key, start, series, labels.data_ptr(), width, found.data_ptr()]
+            if found.numel():
+                _kernel()(arguments, length * series, threefry.LANES, torch.float32)
         return found.to(self.dtype)
