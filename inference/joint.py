@@ -11,13 +11,13 @@ from torch import Tensor
 
 from pyro_sde.engine import Tensors
 from pyro_sde.parameters import behind
-from pyro_sde.parts import by_length, is_divisible, part_of
 from pyro_sde.paths import Path
 from pyro_sde.plate import NAME
 from pyro_sde.primitives import Defer
 from pyro_sde.proposals import Proposal
+from pyro_sde.subsets import by_length, is_divisible, part_of
 
-from . import processes
+from . import ranks
 
 Program = Callable[..., Any]
 Site = dict[str, Any]
@@ -125,12 +125,12 @@ class InGroups:
         return self.run(path, proposal)
 
     def over(self, path: Path, proposals: _Proposals) -> Tensors:
-        groups, count = by_length(path, self.particles), processes.count() if self.is_shared else 1
+        groups, count = by_length(path, self.particles), ranks.count() if self.is_shared else 1
         if len(groups) == count == 1 or not proposals.can_divide(path):
             return self.run(path, proposals(path))
         found: Tensors = {}
         for group in groups:
-            index, weight = processes.share(group) if count > 1 else group, count
+            index, weight = ranks.share(group) if count > 1 else group, count
             # With no series of its own, a process still needs the group's parameters and draws.
             index, weight = (index, weight) if len(index) else (group[:1], 0)
             part = path if len(index) == len(path.data) else part_of(path, index)

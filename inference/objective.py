@@ -16,7 +16,7 @@ from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.trust import Trust
 
-from . import culprits, processes
+from . import culprits, ranks
 from .joint import InGroups, Joint, Program, ordinary_sites, run_joint
 
 Schedule = Callable[[int], float]
@@ -80,7 +80,7 @@ class Objective(ELBO):
         run = InGroups(lambda p, q: {"bound": self.bound(p, q, beta)}, self.num_particles, True)
         with self._trust(model, guide):
             joint = run_joint(model, guide, run, *args, **kwargs)
-        processes.agree_on_chance()
+        ranks.agree_on_chance()
         terms = [path.scale * found["bound"] for path, found in joint.paths]
         terms += [term for _, term in joint.site_terms(beta)]
         if not terms:
@@ -114,24 +114,24 @@ class Objective(ELBO):
                     for _, found in run_joint(model, guide, look, *args, **kwargs).paths
                     for x in found
                 ]
-            found = list(dict.fromkeys(x for part in processes.gathered(own) for x in part))
+            found = list(dict.fromkeys(x for part in ranks.gathered(own) for x in part))
             places = "".join(f", in {x.description}" for x in found)
             error = NonFiniteError(f"{problem}{places}. {_REMEDY}")
             error.series = [x.series for x in found]
             return error
 
-        if not math.isfinite(value := float(processes.mean(loss.detach()))):
+        if not math.isfinite(value := float(ranks.mean(loss.detach()))):
             raise explain(f"The loss is {value}")
         return loss, _registered(list(leaves(loss)), joint), explain
 
     def loss(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
         with torch.no_grad():
-            return float(processes.mean(self._evaluate(model, guide, args, kwargs)[0]))
+            return float(ranks.mean(self._evaluate(model, guide, args, kwargs)[0]))
 
     def differentiable_loss(
         self, model: Program, guide: Program, *args: Any, **kwargs: Any
     ) -> Tensor:
-        with processes.together(False):  # since its gradient would be only this process's share
+        with ranks.together(False):  # since its gradient would be only this process's share
             return self._differentiate(model, guide, args, kwargs)[0]
 
     def loss_and_grads(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
@@ -139,7 +139,7 @@ class Objective(ELBO):
         gradients = (
             torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else ()
         )
-        packed = processes.mean(_flatten_dense_tensors([*gradients, loss.detach()]))
+        packed = ranks.mean(_flatten_dense_tensors([*gradients, loss.detach()]))
         if not packed.isfinite().all():
             raise explain("The loss is finite, but its gradient is not")
         *means, mean_loss = _unflatten_dense_tensors(packed, [*gradients, loss])
@@ -169,4 +169,4 @@ def _registered(parameters: list[Tensor], joint: Joint[Tensors]) -> list[Tensor]
             "forward of a PyroModule, or freeze it with requires_grad_(False). If it is "
             "registered, another network holds its name: call pyro.clear_param_store()."
         )
-    return parameters if processes.count() == 1 else [x for x in declared if x.requires_grad]
+    return parameters if ranks.count() == 1 else [x for x in declared if x.requires_grad]

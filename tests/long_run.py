@@ -12,7 +12,7 @@ import pyro.distributions as dist
 import torch
 
 import pyro_sde as sde
-from pyro_sde.inference import FIVO, GRUGuide, processes
+from pyro_sde.inference import FIVO, GRUGuide, ranks
 
 
 def model(data):
@@ -37,7 +37,7 @@ def series():
 def gradients():
     torch.manual_seed(0)
     guide = GRUGuide(model)
-    with pyro.get_param_store().scope(), processes.together():
+    with pyro.get_param_store().scope(), ranks.together():
         loss = FIVO(4).loss_and_grads(model, guide, series())
         return loss, {
             name: x.grad

@@ -11,7 +11,7 @@ import torch
 from conftest import needs_cuda
 
 import pyro_sde as sde
-from pyro_sde import limits, parts
+from pyro_sde import limits, subsets
 from pyro_sde.engine import compiled, noise
 from pyro_sde.inference import (
     FIVO,
@@ -71,7 +71,7 @@ def test_long_and_short_series_run_apart_with_the_same_result(float64, monkeypat
     monkeypatch.setattr(noise.Normal, "draw", lambda *x: noise.Normal(*x[:2], x[2].tolist(), key=5))
     monkeypatch.setattr(compiled.Compiled, "__call__", counted)
     expected = loss_and_gradient(objective, guide, data[:])
-    monkeypatch.setattr(parts, "_LEAST_SAVING", 200)
+    monkeypatch.setattr(subsets, "_LEAST_SAVING", 200)
     torch.testing.assert_close(loss_and_gradient(objective, guide, data[:]), expected)
     assert sizes == [5 * 79, 3 * 7, 2 * 79]
 
@@ -85,7 +85,7 @@ def test_queries_of_groups_keep_their_series_in_place(monkeypatch):
     data = ragged(3, 40, 4, 2, 38)
     fit = sde.fit(sharp, data, seed=0, progress=False)
     evidence = fit.log_evidence(data, draws=1)
-    monkeypatch.setattr(parts, "_LEAST_SAVING", 200)
+    monkeypatch.setattr(subsets, "_LEAST_SAVING", 200)
     found = torch.tensor(fit.smooth(data, draws=3).z.values)
     torch.testing.assert_close(
         found, data.values.expand_as(found), atol=0.05, rtol=0, equal_nan=True

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from pyro_sde.inference import NonFiniteError, processes
+from pyro_sde.inference import NonFiniteError, ranks
 from pyro_sde.series import TimeSeries
 
 from . import archive, saving
@@ -32,7 +32,7 @@ _MOST_SHARE = 0.05  # of the time, that writing may take
 
 def _anywhere(*flags: bool) -> list[bool]:
     """Whether each holds in some process."""
-    return processes.mean(torch.tensor(flags).float()).bool().tolist()
+    return ranks.mean(torch.tensor(flags).float()).bool().tolist()
 
 
 class Journal:
@@ -51,7 +51,7 @@ class Journal:
         self.fit, self.path, self.every, self.settings = fit, path, every, settings
         self.results: list[dict[str, Any]] = []
         self.due, self.is_interrupted = time.monotonic() + every, False
-        self.saved = processes.agreed(self._read() if path and not processes.rank() else None)
+        self.saved = ranks.agreed(self._read() if path and not ranks.rank() else None)
 
     def _read(self) -> dict[str, Any] | None:
         assert self.path is not None
@@ -76,17 +76,18 @@ class Journal:
             "it."
         )
 
-    def remembered(self, compute: Callable[[], Any]) -> Any:
+    def remembered(self, stage: str, compute: Callable[[], Any]) -> Any:
         """The result of a stage, on which all processes agree."""
         earlier = self.saved["progress"]["results"] if self.saved else []
         if len(self.results) < len(earlier):
-            found = earlier[len(self.results)]
+            if (found := earlier[len(self.results)])["stage"] != stage:
+                raise self._refusal("its model took other stages")
         else:
             try:
                 found = {"value": compute()}
             except NonFiniteError as error:
                 found = {"error": str(error)}
-            found = processes.agreed(found)
+            found = ranks.agreed(found) | {"stage": stage}
         self.results.append(found)
         if "error" in found:
             raise NonFiniteError(found["error"])
@@ -106,7 +107,7 @@ class Journal:
             raise self._refusal(str(error).rstrip(".")) from error
         progress = saved["progress"]
         data.derived.grids.clear()
-        data.derived.memories = progress["memories"][processes.rank() % len(progress["memories"])]
+        data.derived.memories = progress["memories"][ranks.rank() % len(progress["memories"])]
         fit.objective.steps_taken = progress["steps_taken"]
         torch.set_rng_state(progress["chance"])
         return Progress(**progress["loop"])
@@ -124,8 +125,8 @@ class Journal:
 
     def _write(self, data: TimeSeries, done: Progress) -> None:
         start, self.due = time.monotonic(), math.inf
-        memories = processes.gathered(data.derived.memories) if self.path else []
-        if self.path is None or processes.rank():
+        memories = ranks.gathered(data.derived.memories) if self.path else []
+        if self.path is None or ranks.rank():
             return
         progress = {
             "settings": self.settings,

@@ -6,11 +6,11 @@ import uuid
 from os import PathLike
 from pathlib import Path
 
-from pyro_sde.inference import processes
+from pyro_sde.inference import ranks
 
 
 def write_atomically(path: str | PathLike[str], content: bytes) -> None:
-    if processes.is_follower():
+    if ranks.is_follower():
         return
     target = Path(path).resolve()
     if target.is_char_device() or target.is_fifo():  # renaming onto one would destroy it

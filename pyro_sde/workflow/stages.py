@@ -64,7 +64,7 @@ class Stages:
                 _match_autoguide(fit.guide, data)
             return done.losses, done.has_settled, done.retreats
 
-        return journal.remembered(run)
+        return journal.remembered(f"training for {pace.steps} steps", run)
 
     def train(self, pace: Pace) -> None:
         losses, settled, retreats = self._train_on(self.fit.data, pace)
@@ -106,14 +106,16 @@ class Stages:
 
     def train_and_refine(self, paths: list[Path], will_correct: bool) -> None:
         fit, pace, refine, self.refinable = self.fit, self.pace, self.refine, paths
-        refine(self.journal.remembered(lambda: max(map(stepsize.stiffness, paths))) / 0.5)
+        refine(
+            self.journal.remembered("stiffness", lambda: max(map(stepsize.stiffness, paths))) / 0.5
+        )
         order = min(getattr(path.dynamics, "order", 1) for path in paths)
         self.approach(paths)
         for attempt in itertools.count():
             try:
                 self.train(pace)
                 error = self.journal.remembered(
-                    partial(stepsize.step_error, fit.model, fit.guide, fit.data, self.own)
+                    "step", partial(stepsize.step_error, fit.model, fit.guide, fit.data, self.own)
                 )
             except NonFiniteError:  # perhaps a stiffer drift than at the start
                 if attempt >= 2 or refine(8) == 1:

@@ -19,7 +19,7 @@ from pyro_sde.inference import (
     Objective,
     RenyiELBO,
     TorchsdeELBO,
-    processes,
+    ranks,
 )
 from pyro_sde.inference.guide import prototype
 from pyro_sde.inference.joint import Program
@@ -77,11 +77,34 @@ def _suits_midpoint(paths: list[Path], guide: Program, objective: Objective | No
     return is_ours and all(path.dynamics.noise_size <= 4 for path in paths)
 
 
+def _pace(
+    model: Program,
+    data: TimeSeries,
+    is_exact: bool,
+    steps: int | None,
+    rate: float | Callable[[int], float] | None,
+    batch_size: int | None,
+    progress: bool,
+) -> Pace:
+    """A guide that ``is_exact`` has nothing to learn, so fewer and bolder steps will do."""
+    decay = _DECAY_ROWS / max(_DECAY_ROWS, int(data.observed.sum()))
+    return Pace(
+        (None if callable(rate) else rate) or (0.1 if is_exact else 0.02),
+        batch_size or (len(data) if is_exact else 32),
+        steps,
+        window=25 if is_exact else 200,
+        tolerance=0.002 if is_exact else 0.1 + 0.002 * float(data.mask.sum()),
+        progress=progress,
+        schedule=rate if callable(rate) else None,
+        decay=decay if hasattr(model, "decaying") else 0.0,
+    )
+
+
 def _check_same_everywhere(data: TimeSeries) -> None:
-    if processes.count() == 1:
+    if ranks.count() == 1:
         return
     digest = hashlib.sha256(b"".join(x.numpy().tobytes() for x in contents(data))).digest()
-    if len(set(processes.gathered(digest))) > 1:
+    if len(set(ranks.gathered(digest))) > 1:
         raise ValueError(
             "The processes hold different data. Give each all of it, with a seed if it is "
             "simulated; or for separate fits, pass distributed=False."
@@ -146,19 +169,18 @@ def fit(
     }.items():
         if value is not None and not value > 0:
             raise ValueError(f"{name} must be positive, not {value}.")
-    schedule = learning_rate if callable(learning_rate) else None
-    if schedule and not steps:
+    if callable(learning_rate) and not steps:
         raise ValueError("A learning_rate that is a function needs steps=.")
     model, guide, objective = copy.deepcopy((model, guide, objective))
     data = data.rescaled()  # a subset's own, so that nothing held out reaches the fit
     parameters, paths = Parameters(data.values.dtype), list[Path]()
-    with processes.together(distributed), seeded(seed), parameters.scope(), on_device(device):
-        progress, covariates = progress and not processes.rank(), _Watched(data.covariates)
+    with ranks.together(distributed), seeded(seed), parameters.scope(), on_device(device):
+        progress, covariates = progress and not ranks.rank(), _Watched(data.covariates)
         _check_same_everywhere(data)
-        processes.agree_on_chance()
+        ranks.agree_on_chance()
         prototype(model, paths.append, data.replace(covariates=covariates))
         buffers = model.state_dict().values() if isinstance(model, nn.Module) else ()
-        processes.agree_on([*parameters.trainable(), *buffers])
+        ranks.agree_on([*parameters.trainable(), *buffers])
         if ignored := set(data.events) - {name for path in paths for name in path.events}:
             raise ValueError(
                 f"The data has the events {sorted(ignored)}, but the model never jumps at them. "
@@ -182,18 +204,7 @@ def fit(
             solved = [path for path in paths if not path.is_discrete]
         is_exact = isinstance(chosen, LinearizedGuide)
         objective = objective or (FIVO() if is_exact else RenyiELBO())
-        pace = Pace(
-            (None if callable(learning_rate) else learning_rate) or (0.1 if is_exact else 0.02),
-            batch_size or (len(data) if is_exact else 32),
-            steps,
-            window=25 if is_exact else 200,
-            tolerance=0.002 if is_exact else 0.1 + 0.002 * float(data.mask.sum()),
-            progress=progress,
-            schedule=schedule,
-            decay=hasattr(model, "decaying")
-            * _DECAY_ROWS
-            / max(_DECAY_ROWS, int(data.observed.sum())),
-        )
+        pace = _pace(model, data, is_exact, steps, learning_rate, batch_size, progress)
         result = Fit(model, chosen, objective, data[:], parameters, own, seed, device=device)
         result.reads_later_inputs = any(
             isinstance(x, PerTime) for p in paths for x in p.given_inputs.values()
@@ -201,6 +212,7 @@ def fit(
         name = getattr(chosen, "__name__", type(chosen).__name__)
         settings = {"guide": name, "objective": repr(objective), "seed": seed, "steps": steps}
         settings |= {"learning_rate": pace.learning_rate, "batch_size": pace.batch_size}
+        settings["beta"] = "a schedule" if callable(objective.beta) else objective.beta
         journal = Journal(result, checkpoint, checkpoint_every, settings)
         stages = Stages(result, parameters, own, pace, journal)
         stages.say(f"Fitting with {name} and {objective!r}.")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import pyro_sde as sde
 from pyro_sde.clock import UNITS
-from pyro_sde.inference import processes
+from pyro_sde.inference import ranks
 from pyro_sde.tables.dates import read_times
 from pyro_sde.workflow import archive
 from pyro_sde.workflow.datasets import measured
@@ -38,7 +38,7 @@ def _say(note: str, quiet: bool) -> None:
 
 
 def _give(table: pd.DataFrame, out: Path | None) -> None:
-    if processes.is_follower():
+    if ranks.is_follower():
         return
     if out is None:
         sys.stdout.write(as_csv(table))
@@ -127,9 +127,9 @@ def fit(
     found = sde.fit(
         program, data, objective=chosen, progress=not quiet, checkpoint=checkpoint, **options
     )
-    if processes.is_follower():
+    if ranks.is_follower():
         return
-    if found.was_interrupted and checkpoint:
+    if found.was_interrupted and checkpoint and checkpoint.exists():
         print(
             f"The fit so far is in {checkpoint}. The same command goes on from it.", file=sys.stderr
         )
