@@ -29,7 +29,11 @@ def build(case: str, size: Size):
         import with_jax
 
         return with_jax.training_step(size, case)
+    import torch
     import with_pyro_sde
+
+    # torch's first optimiser takes a second to import its compiler. The others make theirs here too.
+    torch.optim.Adam([torch.zeros(1)])
 
     return with_pyro_sde.training_step(size)
 

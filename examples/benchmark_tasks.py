@@ -28,7 +28,7 @@ SETTINGS = {
         {"latent_dim": 10, "decoder": "linear"},
         {"steps": 1000, "batch_size": 8, "objective": RenyiELBO(1, 2, beta=10)},
     ),
-    "cmu": ("cmu", {}, {}),
+    "cmu": ("cmu", {}, {"steps": 1000}),
 }
 HORIZON, FIRST, LAGS, KEPT = 20, 20, 10, 0.25
 

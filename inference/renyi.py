@@ -113,7 +113,8 @@ def _scale_gradients(
     shares = torch.ones(series, particles, dtype=dtype)
 
     def scaled(copies: Tensor, by: Tensor) -> Tensor:
-        copies.register_hook(lambda grad: grad * by.view(*by.shape, *[1] * (grad.dim() - by.dim())))
+        by = by.view(*by.shape, *[1] * (copies.dim() - by.dim()))
+        copies.register_hook(lambda grad: None if grad is None else grad * by)
         return copies
 
     for key, x in proposal.inputs.items():

@@ -20,7 +20,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def kernel_cache(tmp_path_factory):
-    os.environ["PYRO_SDE_CACHE"] = str(tmp_path_factory.mktemp("kernels"))
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder  # for all workers
+    os.environ["PYRO_SDE_CACHE"] = str(folder / "kernels")
 
 
 @pytest.fixture(autouse=True)

@@ -237,6 +237,7 @@ def test_a_fit_learns_nothing_from_the_data_cut_off_it():
     assert fits[0].losses == fits[1].losses
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     result = run("demo", "--out", tmp_path)
     rows = [re.match(r"(.*?) {2,}([\d.]+)", line) for line in result.stdout.splitlines()[1:5]]

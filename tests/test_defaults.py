@@ -158,3 +158,10 @@ def test_the_filter_keeps_up_with_a_jump_behind_a_curved_emission():
     data = sde.TimeSeries(torch.arange(7), truth.exp())
     found = sde.fit(walk, data, seed=0, progress=False).filter(data).z.mean("draw")
     np.testing.assert_allclose(found.squeeze(), truth, atol=0.003)
+
+
+def test_an_encoders_queries_with_global_sites():
+    data = sde.TimeSeries(torch.arange(12), torch.randn(2, 12, 1).cumsum(1))
+    options = {"guide": sde.inference.GRUGuide, "steps": 2, "method": "svi", "progress": False}
+    fit = sde.fit(sde.models.LocalLevel(), data, seed=0, **options)
+    assert np.isfinite(fit.k_step(data, 2, causal=False, draws=2)).all(axis=None)

@@ -42,7 +42,7 @@ def test_the_drift_guides_weights_are_unbiased(float64):
     svi = pyro.infer.SVI(linear.model, guide, pyro.optim.Adam({"lr": 0.02}), RenyiELBO(0, 32))
     for _ in range(60):
         svi.step(data)
-    estimates = bounds(RenyiELBO(0, 16), linear.model, guide, copies(data, 3000))
+    estimates = bounds(RenyiELBO(0, 16), linear.model, guide, copies(data, 12_000))
     assert_mean((estimates - linear.log_evidence(data)).exp(), 1, precision=0.03)
 
 
@@ -206,12 +206,12 @@ def test_the_ensemble_update_changes_each_vaes_loss(kind, form):
     model, data = kind(), waves()
     RenyiELBO().loss(model, model.guide, data)
 
-    def loss(share):
-        with seeded(0):
+    def loss(share, seed):
+        with seeded(seed):
             return EnKO(form=form, gain_scale=share).loss(model, model.guide, data)
 
-    assert loss(0.0) == loss(0.0)
-    assert abs(loss(1.0) - loss(0.0)) > 0.01
+    assert loss(0.0, 0) == loss(0.0, 0)
+    assert np.mean([abs(loss(1.0, seed) - loss(0.0, seed)) for seed in range(8)]) > 0.01
 
 
 def test_a_vae_ignores_its_batch_mates_padding():

@@ -236,6 +236,7 @@ def test_heavy_libraries_are_imported_only_when_needed():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_walking_example_beats_its_baselines(shared_data):
     script = Path(__file__).parents[1] / "examples" / "walking.py"
     command = [sys.executable, script, shared_data / "mocap35", "--split", "val", "--steps", "600"]

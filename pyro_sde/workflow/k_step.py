@@ -44,7 +44,7 @@ def predict(
         return _forecasts(path, states, horizon, is_random=False)
 
     shared, rows, found = parts(guide)[0], data.times.shape[1], []
-    with setting(shared, pinned=shared and shared.loc):
+    with setting(shared, pinned=shared and shared.loc.detach()):
         for index in torch.arange(len(data)).split(max(1, _ROWS_AT_ONCE // rows)):
             paths = run_joint(model, guide, run, data[index]).paths
             means = torch.stack([x for _, x in paths]).nanmean(0)

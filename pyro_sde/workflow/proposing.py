@@ -54,7 +54,7 @@ def better_guide(guide: Program, data: TimeSeries) -> Program:
 
     shared, effects = guide.shared, guide.effects
     with (
-        setting(shared, pinned=shared and shared.loc),
+        setting(shared, pinned=shared and shared.loc.detach()),
         setting(effects, pinned=effects and effects.loc[some.indices]),
     ):
         gains = [found for _, found in run_joint(guide.model, guide, gain, some).paths]
