@@ -32,7 +32,7 @@ def build(case: str, size: Size):
     import torch
     import with_pyro_sde
 
-    # torch's first optimiser takes a second to import its compiler. The others make theirs here too.
+    # torch's first optimiser takes a second of imports. The other libraries' are made here too.
     torch.optim.Adam([torch.zeros(1)])
 
     return with_pyro_sde.training_step(size)
