@@ -19,7 +19,7 @@ from pyro_sde.workflow.k_step import k_step_scores
 # For each task: its data, and the options of LatentSDE and of fit.
 SETTINGS = {
     "fhn": ("fhn", {}, {}),
-    "fhn-quick": ("fhn", {}, {"steps": 1400}),
+    "fhn-quick": ("fhn", {}, {"steps": 1000}),
     "lorenz": ("lorenz", {}, {}),
     "allen": ("allen", {}, {"steps": 1500, "batch_size": 8}),
     "walking": ("walking", {}, {"steps": 1000, "batch_size": 8}),

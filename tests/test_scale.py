@@ -198,3 +198,21 @@ def test_values_changed_in_place_between_steps_are_seen():
     data.values[0, 1:3] = torch.tensor([[torch.nan], [4.0]])
     found, expected = (loss_and_gradient(objective, guide, x) for x in (data, data[:]))
     torch.testing.assert_close(found, expected)
+
+
+def test_a_long_uncompiled_path_is_freed_without_overflowing_the_stack():
+    script = """
+import torch
+from pyro_sde.engine import eager, scan
+from pyro_sde.parameters import leaves
+w = torch.ones((), requires_grad=True)
+def step(carry, inputs):
+    z = carry["z"] * w * w * w * w * w * w * w * w
+    return {"z": z, "fixed": carry["fixed"]}, {"y": z * w}
+with eager():
+    loss = scan(step, {"z": torch.ones(1, 1), "fixed": w.expand(1, 1)}, {"x": torch.zeros(12_000, 1,
+    1)})[1]["y"].sum()
+torch.autograd.grad(loss, list(leaves(loss)))
+del loss
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -17,6 +17,7 @@ from .ensemble import ensembles_of
 from .record import Step, Tensors, Traced, Unsupported
 from .replayed import Replayed
 
+_LINK_EVERY = 10  # steps
 Digest = Callable[[Tensors, slice], Tensors]
 
 _eager: ContextVar[bool] = ContextVar("eager", default=False)
@@ -158,6 +159,18 @@ def _executor(
     return _Eager(step, ensemble, reverse)
 
 
+def _linked(carry: Tensors, earlier: list[object]) -> list[object]:
+    """Let the carry's autograd nodes hold some earlier ones through a list, and give them.
+
+    torch frees nodes that Python has seen by recursion, which in a long graph overflows the stack.
+    Python puts off the freeing of deeply nested lists.
+    """
+    nodes = [x.grad_fn for x in carry.values() if x.grad_fn and x.grad_fn not in earlier]
+    for node in nodes:
+        node.metadata.setdefault("earlier", earlier)
+    return [*nodes]
+
+
 @dataclass
 class _Eager:
     step: Step
@@ -174,12 +187,14 @@ class _Eager:
         fixed = {name: flatten(x[0]) for name, x in inputs.items() if len(x) == 1}
         # One unbind has one backward node; indexing at each time would be quadratic.
         moving = {name: x.unbind() for name, x in inputs.items() if len(x) > 1}
-        history = []
+        history, earlier = [], list[object]()
         with ensembles_of(self.ensemble):
             for time in range(steps)[order]:
                 now = {name: flatten(x[time]) for name, x in moving.items()}
                 carry, outputs = self.step(carry, fixed | now)
                 history.append(outputs)
+                if len(history) % _LINK_EVERY == 0:
+                    earlier = _linked(carry, earlier)
         return (
             {name: x.unflatten(0, rows) for name, x in carry.items()},
             {k: torch.stack([y[k] for y in history[order]]).unflatten(1, rows) for k in outputs},
