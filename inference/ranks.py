@@ -78,8 +78,9 @@ def agreed(value: Value) -> Value:
 @torch.no_grad()
 def agree_on(tensors: Sequence[Tensor]) -> None:
     """Give these the first process's values."""
-    for own, first in zip(tensors, agreed(tensors), strict=True) if count() > 1 else ():
-        own.copy_(first)
+    if count() > 1:
+        for own, first in zip(tensors, agreed([x.detach() for x in tensors]), strict=True):
+            own.copy_(first)
 
 
 def agree_on_chance() -> None:

@@ -62,6 +62,9 @@ def main(out, fatal_step=-1):
 
     torch.set_default_dtype(torch.float64)
     torch.save(gradients(), f"{out}.gradients{rank}")
+    torch.manual_seed(rank)  # without a seed of its own, a fit must still be the same everywhere
+    neural = sde.fit(sde.models.LatentSDE(latent_dim=1), series(), steps=2, progress=False)
+    torch.save(neural.params, f"{out}.neural{rank}")
     fit(each_step, checkpoint=f"{out}.checkpoint", checkpoint_every=0).save(f"{out}.fit{rank}")
 
 

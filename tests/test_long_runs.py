@@ -48,6 +48,7 @@ def test_two_processes_give_one_processs_fit_even_after_one_is_killed(tmp_path, 
     assert finished.returncode == 0, finished.stderr
     assert [x.name for x in tmp_path.glob("run.fit*")] == ["run.fit0"]
     assert_same_fit(sde.load(f"{out}.fit0", long_run.model), long_run.fit(), 1e-7)
+    torch.testing.assert_close(*(torch.load(f"{out}.neural{x}") for x in (0, 1)), rtol=0, atol=0)
     for rank in range(2):
         found = torch.load(f"{out}.gradients{rank}")
         torch.testing.assert_close(found, long_run.gradients(), rtol=1e-10, atol=1e-10)

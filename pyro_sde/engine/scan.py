@@ -167,7 +167,7 @@ def _linked(carry: Tensors, earlier: list[object]) -> list[object]:
     """
     nodes = [x.grad_fn for x in carry.values() if x.grad_fn and x.grad_fn not in earlier]
     for node in nodes:
-        node.metadata.setdefault("earlier", earlier)
+        node.metadata.setdefault("earlier", earlier)  # type: ignore[attr-defined]
     return [*nodes]
 
 
