@@ -105,6 +105,7 @@ def test_large_values_keep_their_digits(tmp_path):
     assert list(table_of("impute", tmp_path / "fit", "--draws", 2).value) == list(values)
 
 
+@pytest.mark.slow
 def test_planned_doses_of_a_patient_with_no_samples_in_a_long_table(tmp_path):
     rows = ["0:00,dose,10", "1:00,level,3", "2:00,level,4", "4:00,level,3", "8:00,level,1"]
     (tmp_path / "a.csv").write_text("t,what,x\n" + "\n".join(rows))

@@ -52,6 +52,7 @@ def test_double_well():
     )
 
 
+@pytest.mark.slow
 def test_a_stiff_drift_with_very_uneven_gaps():
     rng, rate, sigma, noise = np.random.default_rng(0), 20.0, 40**0.5, 0.2
     gaps, z = np.where(np.arange(150) % 3, rng.uniform(0.005, 0.05, 150), 2.0), [0.0]

@@ -92,6 +92,7 @@ def test_the_truth_is_recovered(simulate, tmp_path):
     assert (found.sd < 0.6 * truth.abs()).all(), found
 
 
+@pytest.mark.slow
 def test_a_network_corrects_a_known_drift():
     rng, times = np.random.default_rng(0), np.arange(50) * 0.2
     z = solve(rng, lambda z: 2 * np.sin(z) - z, lambda z: 0.4, rng.normal(0, 2, 30), times, 20)

@@ -67,6 +67,7 @@ def test_the_encoder_is_algorithms_2_and_3_written_out():
 
 
 @pytest.mark.parametrize("diffusion", [True, False])
+@pytest.mark.slow
 def test_the_preset_learns_and_extrapolates_from_the_first_half_alone(diffusion, tmp_path):
     data = waves(10, 16)
     masked = sde.thesis.mask(data, 0.75, seed=0)
