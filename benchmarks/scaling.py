@@ -76,8 +76,8 @@ def main(pattern: str = "") -> None:
             f"--nproc-per-node={count}",
             "--master-addr=127.0.0.1",
         )
-        found = measured("processes", 256, 200, 3, launcher=launcher, threads="1")
-        print(f"| {count} processes of one thread | (256, 200, 3) | {found} | | |")
+        found = measured("processes", 1024, 200, 3, launcher=launcher, threads="1")
+        print(f"| {count} processes of one thread | (1024, 200, 3) | {found} | | |")
 
 
 if __name__ == "__main__":
