@@ -113,6 +113,7 @@ def towards_data(path: Path, means: Tensor) -> Tensor:
 
     def move(series: Tensor, steps: Tensor) -> tuple[Tensor]:
         x, inputs = means[series, steps], rows_at(path.inputs, series, steps)
+        times = path.grid.row[series, steps]
         at_start = path.initial_law.matrix[series] * (inputs["dt"] == 0)[..., None]
         factor = torch.cat(
             [path.dynamics.law(transform(x), inputs).matrix, at_start], -1
@@ -120,11 +121,8 @@ def towards_data(path: Path, means: Tensor) -> Tensor:
 
         def fit(rows: Tensor | slice, noise: Tensor) -> Tensor:
             z = transform(x[rows] + matvec(factor[rows], noise))
-            given, row = (
-                {key: part[rows] for key, part in inputs.items()},
-                path.grid.row[series, steps],
-            )
-            return path.log_likelihood(z, given, series[rows], row[rows])
+            given = {key: part[rows] for key, part in inputs.items()}
+            return path.log_likelihood(z, given, series[rows], times[rows])
 
         noise = torch.zeros_like(factor[:, 0])
         pull = jacobian(lambda noise: fit(slice(None), noise)[:, None], noise)[1][:, 0]

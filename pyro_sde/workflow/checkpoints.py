@@ -115,15 +115,11 @@ class Journal:
     def after_step(self, data: TimeSeries, done: Progress) -> None:
         stops, is_due = _anywhere(self.is_interrupted, time.monotonic() >= self.due)
         if stops or is_due:
-            self._write(data, done)
+            self.write(data, done)
         if stops:
             raise KeyboardInterrupt
 
-    def after_stage(self, data: TimeSeries, done: Progress) -> None:
-        """The stage that follows may be long, and writes no checkpoint of its own."""
-        self._write(data, done)
-
-    def _write(self, data: TimeSeries, done: Progress) -> None:
+    def write(self, data: TimeSeries, done: Progress) -> None:
         start, self.due = time.monotonic(), math.inf
         memories = ranks.gathered(data.derived.memories) if self.path else []
         if self.path is None or ranks.rank():

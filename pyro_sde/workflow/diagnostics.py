@@ -9,13 +9,12 @@ from torch import Tensor
 
 from pyro_sde.inference.fivo import Resampling
 from pyro_sde.inference.joint import Program, run_joint
-from pyro_sde.inference.latents import setting
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 
 from .draws import Draws
-from .likelihood import parts
+from .likelihood import at_centre
 from .posterior import Posterior, effective_number, pareto_k
 
 _FILTERS, _PARTICLES = 128, 16
@@ -69,11 +68,7 @@ def check_paths(model: Program, guide: Program, data: TimeSeries) -> Diagnosis:
         shares = path.grid.collect(torch.stack(effective).mean(0), data.times.shape[1])
         return torch.cat(evidence, 1), shares.masked_fill(~data.observed, torch.nan)
 
-    shared, effects = parts(guide)
-    with (
-        setting(shared, pinned=shared and shared.loc.detach()),
-        setting(effects, pinned=effects and effects.loc.detach()[data.indices]),
-    ):
+    with at_centre(guide, data):
         paths = run_joint(model, guide, run, data).paths
     weights = [row for _, (found, _) in paths for row in found]
     share = float(np.median([effective_number(row) / len(row) for row in weights]))

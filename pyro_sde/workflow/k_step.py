@@ -8,7 +8,6 @@ from torch import Tensor
 
 from pyro_sde.inference.filtering import causal_filter, filtered_means
 from pyro_sde.inference.joint import Program, run_joint
-from pyro_sde.inference.latents import setting
 from pyro_sde.laws import moments, unvalidated
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
@@ -16,7 +15,7 @@ from pyro_sde.series import TimeSeries
 from pyro_sde.sites import rows_at
 
 from .draws import smoothed_paths
-from .likelihood import parts
+from .likelihood import at_centre
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,8 +42,8 @@ def predict(
         states = smoothed_paths(path, proposal, draws, particles)[0].states
         return _forecasts(path, states, horizon, is_random=False)
 
-    shared, rows, found = parts(guide)[0], data.times.shape[1], []
-    with setting(shared, pinned=shared and shared.loc.detach()):
+    rows, found = data.times.shape[1], []
+    with at_centre(guide, data):
         for index in torch.arange(len(data)).split(max(1, _ROWS_AT_ONCE // rows)):
             paths = run_joint(model, guide, run, data[index]).paths
             means = torch.stack([x for _, x in paths]).nanmean(0)

@@ -1,6 +1,7 @@
 """Unbiased estimates of the likelihood of the global sites."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -26,6 +27,17 @@ _REPLICAS = 32
 def parts(guide: Program) -> tuple[GaussianSites | None, GaussianSites | None]:
     """A ready-made guide's Gaussians for the global sites and for the random effects."""
     return (guide.shared, guide.effects) if isinstance(guide, Guide) else (None, None)
+
+
+@contextmanager
+def at_centre(guide: Program, data: TimeSeries) -> Iterator[None]:
+    """Hold the ordinary sites at the centres of their Gaussians."""
+    shared, effects = parts(guide)
+    with (
+        setting(shared, pinned=shared and shared.loc.detach()),
+        setting(effects, pinned=effects and effects.loc.detach()[data.indices]),
+    ):
+        yield
 
 
 def holding(guide: Program) -> AbstractContextManager[None]:

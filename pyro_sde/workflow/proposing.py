@@ -10,19 +10,20 @@ from torch import Tensor
 from pyro_sde.inference import GRUGuide, Guide, LinearizedGuide
 from pyro_sde.inference.fivo import Resampling
 from pyro_sde.inference.joint import Program, run_joint
-from pyro_sde.inference.latents import setting
 from pyro_sde.inference.linearized_guide import linearized_proposal
 from pyro_sde.inference.renyi import or_impossible
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 
+from .likelihood import at_centre
+
 _SERIES, _FILTERS, _PARTICLES = 4, 8, 16  # of the trial
 _NOISY = 2.0  # nats between filters, below which the encoder does well enough
 _MAX_WORK = 20_000_000  # steps times the square of the state's size
 
 
-def linearizing(guide: Guide) -> LinearizedGuide:
+def _linearizing(guide: Guide) -> LinearizedGuide:
     """With the same Gaussians for the ordinary sites."""
     other = LinearizedGuide(guide.model)
     other.shared, other.effects, other.is_set_up = guide.shared, guide.effects, True
@@ -52,10 +53,6 @@ def better_guide(guide: Program, data: TimeSeries) -> Program:
         other = _evidence(path, linearized_proposal(path))
         return float((other.median(1).values - own.median(1).values).nan_to_num(0).mean())
 
-    shared, effects = guide.shared, guide.effects
-    with (
-        setting(shared, pinned=shared and shared.loc.detach()),
-        setting(effects, pinned=effects and effects.loc[some.indices]),
-    ):
+    with at_centre(guide, some):
         gains = [found for _, found in run_joint(guide.model, guide, gain, some).paths]
-    return linearizing(guide) if sum(gains) > _NOISY else guide
+    return _linearizing(guide) if sum(gains) > _NOISY else guide

@@ -59,7 +59,7 @@ class Stages:
             except KeyboardInterrupt:
                 fit.losses += done.losses
                 raise
-            journal.after_stage(data, done)
+            journal.write(data, done)  # the next stage may be long, and writes none of its own
             if isinstance(fit.guide, Guide) and fit.guide.autoguide and fit.guide.shared:
                 _match_autoguide(fit.guide, data)
             return done.losses, done.has_settled, done.retreats
