@@ -41,10 +41,11 @@ def pendulum(xp, w, z):
 
 
 def normalised(xp, w, z):
-    hidden = z @ w["in"]
-    if xp is torch:
-        return F.silu(F.layer_norm(hidden, [HIDDEN], w["gain"], w["shift"])) @ w["out"]
-    return jax.nn.silu(jax.nn.standardize(hidden) * w["gain"] + w["shift"]) @ w["out"]
+    return F.silu(F.layer_norm(z @ w["in"], [HIDDEN], w["gain"], w["shift"])) @ w["out"]
+
+
+def normalised_in_jax(xp, w, z):
+    return jax.nn.silu(jax.nn.standardize(z @ w["in"]) * w["gain"] + w["shift"]) @ w["out"]
 
 
 class Case(NamedTuple):
@@ -102,23 +103,22 @@ def problem(series: int, times: int) -> tuple[dict[str, torch.Tensor], torch.Ten
 
 def in_pyro_sde(case: Case, series: int, times: int) -> tuple[Callable, sde.TimeSeries]:
     weights, values = problem(series, times)
-    names = ["in", "gain", "shift", "out"] * (case.drift is normalised)
+    drift, emission, _, is_per_series = case
+    names = ["in", "gain", "shift", "out"] * (drift is normalised)
 
     def model(data: sde.TimeSeries) -> None:
         w = {name: pyro.param(name, weights[name]) for name in ["a", *names]}
         process = sde.SDE(
-            lambda t, z, **inputs: case.drift(torch, w, z, **inputs),
+            lambda t, z, **inputs: drift(torch, w, z, **inputs),
             0.3,
             dist.Normal(torch.zeros(2), 1.0).to_event(1),
         )
         with data.plate():
             inputs = (
-                {"rate": pyro.param("rate", weights["rate"], event_dim=1)}
-                if case.is_per_series
-                else {}
+                {"rate": pyro.param("rate", weights["rate"], event_dim=1)} if is_per_series else {}
             )
             z = sde.path("z", process, data, dt=DT, inputs=inputs)
-            sde.observe("x", z, lambda t, z: case.emission(w, z[..., :1]), data)
+            sde.observe("x", z, lambda t, z: emission(w, z[..., :1]), data)
 
     return model, sde.TimeSeries(torch.arange(times) * DT * SUBSTEPS, values)
 
@@ -138,8 +138,9 @@ def our_filter(particles: int, times: int) -> Callable[[], float]:
 
 def _gap(case: Case, w: dict, z: jax.Array, noise: jax.Array) -> jax.Array:
     inputs = {"rate": w["rate"][:, None]} if case.is_per_series else {}
+    drift = normalised_in_jax if case.drift is normalised else case.drift
     for part in noise:
-        z = z + case.drift(jnp, w, z, **inputs) * DT + 0.3 * DT**0.5 * part
+        z = z + drift(jnp, w, z, **inputs) * DT + 0.3 * DT**0.5 * part
     return z
 
 

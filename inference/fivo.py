@@ -13,6 +13,7 @@ from pyro_sde.engine import (
     ensemble_search,
     ensemble_sum,
     ensemble_take,
+    opaque,
 )
 from pyro_sde.grid import take
 from pyro_sde.paths import Path
@@ -109,24 +110,12 @@ class Resampling(Interaction):
 
     def trace_back(self, particles: Particles, chosen: Tensor) -> tuple[Draw, Tensor, Tensor]:
         """The start, states and noise of each filter's member ``chosen`` ``[series, filter]``."""
-        ancestors = particles.steps["ancestor"].flatten(1).numpy().astype(np.int32)
-        first = np.arange(chosen.numel()) * self.size
-        rows, row = (
-            np.empty((len(ancestors), chosen.numel()), int),
-            first + chosen.flatten().numpy(),
-        )
-        changes = (ancestors != np.arange(ancestors.shape[1]) % self.size).any(1).nonzero()[0]
-        later = len(ancestors)
-        for step in changes[::-1]:
-            rows[step + 1 : later], later = row, step + 1
-            row = first + ancestors[step, row]
-        rows[:later] = row
-        index = torch.from_numpy(rows)
+        rows = _lineages(particles.steps["ancestor"].flatten(1), chosen.flatten(), self.size)
         states, noise = (
-            take(particles.steps[key].flatten(1, 2), index).unflatten(1, chosen.shape)
+            take(particles.steps[key].flatten(1, 2), rows[1:]).unflatten(1, chosen.shape)
             for key in ("state", "noise")
         )
-        start = (x.flatten(0, 1)[row].unflatten(0, chosen.shape) for x in particles.start[:3])
+        start = (x.flatten(0, 1)[rows[0]].unflatten(0, chosen.shape) for x in particles.start[:3])
         return Draw(*start), states, noise
 
     def log_weights(self, particles: Particles) -> Tensor:
@@ -137,3 +126,17 @@ class Resampling(Interaction):
         """``[series, filter]``."""
         normalisers = particles.steps["normaliser"].sum(0)
         return normalisers + renyi_mean(self.log_weights(particles), 0)
+
+
+@opaque
+def _lineages(ancestor: Tensor, chosen: Tensor, size: int) -> Tensor:
+    """``[1 + step, filter]``: the row that each ``chosen`` member was, from the start on."""
+    ancestors, first = ancestor.numpy().astype(np.int32), np.arange(len(chosen)) * size
+    rows, row = np.empty((1 + len(ancestors), len(chosen)), int), first + chosen.numpy()
+    changes = (ancestors != np.arange(ancestors.shape[1]) % size).any(1).nonzero()[0]
+    later = len(rows)
+    for step in changes[::-1]:
+        rows[step + 2 : later], later = row, step + 2
+        row = first + ancestors[step, row]
+    rows[:later] = row
+    return torch.from_numpy(rows)

@@ -105,6 +105,8 @@ class GaussianSites(nn.Module):
         latest: The last point given.
     """
 
+    unwatched = ("latest",)
+
     def __init__(self, sites: list[Site], population: int | None = None, given: int = 0) -> None:
         super().__init__()
         coordinates = [_Coordinates(site) for site in sites]

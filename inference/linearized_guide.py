@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from pyro_sde.engine import Tensors
 from pyro_sde.laws import Law, matvec
@@ -152,6 +153,9 @@ def linearize(path: Path) -> tuple[Linearization, InformationProposal]:
         worth_trying = (promised > enough) & (gain > enough / 10 if iteration else True)
         if not worth_trying.any():
             break
-    if torch.is_grad_enabled() or key not in path.grid.memory:
-        path.grid.memory[key] = known
+    if key not in path.grid.memory:
+        with torch.inference_mode(False):
+            path.grid.memory[key] = tree_map(lambda x: x.new_empty(x.shape).copy_(x), known)
+    elif torch.is_grad_enabled():  # in place, so that a repeated run can do the same
+        torch._foreach_copy_(tree_leaves(path.grid.memory[key]), tree_leaves(known))
     return linear, InformationProposal(start, steps, reference.states)

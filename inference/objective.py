@@ -1,6 +1,5 @@
 """What all objectives share: Pyro's ``ELBO`` interface, β annealing, and guards on training."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,10 +13,10 @@ from pyro_sde.engine import Tensors
 from pyro_sde.parameters import leaves
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
-from pyro_sde.trust import Trust
 
 from . import culprits, ranks
 from .joint import InGroups, Joint, Program, ordinary_sites, run_joint
+from .repeat import Repeat
 
 Schedule = Callable[[int], float]
 
@@ -54,6 +53,8 @@ class Objective(ELBO):
         steps_taken: How many differentiable losses have been computed.
     """
 
+    unwatched = ("steps_taken",)
+
     def __init__(self, num_particles: int, beta: float | Schedule) -> None:
         if not isinstance(num_particles, int) or num_particles < 1:
             raise ValueError(
@@ -64,7 +65,7 @@ class Objective(ELBO):
                 f"beta must be a number from 0 up, or a function of the step, not {beta}."
             )
         super().__init__(num_particles=num_particles)
-        self.beta, self.steps_taken, self._trust = beta, 0, Trust()
+        self.beta, self.steps_taken, self._repeat = beta, 0, Repeat()
 
     @abstractmethod
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
@@ -73,13 +74,17 @@ class Objective(ELBO):
     def _get_trace(self, model: Program, guide: Program, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError("A pair of traces cannot hold this objective's particles.")
 
-    def _evaluate(
-        self, model: Program, guide: Program, args: Any, kwargs: Any
-    ) -> tuple[Tensor, Joint[Tensors]]:
+    def _beta(self, steps: int = 0) -> float:
+        """This run's, which then counts as so many ``steps``."""
         beta = self.beta(self.steps_taken) if callable(self.beta) else self.beta
+        self.steps_taken += steps
+        return beta
+
+    def _evaluate(
+        self, beta: float, model: Program, guide: Program, args: Any, kwargs: Any
+    ) -> tuple[Tensor, Joint[Tensors]]:
         run = InGroups(lambda p, q: {"bound": self.bound(p, q, beta)}, self.num_particles, True)
-        with self._trust(model, guide):
-            joint = run_joint(model, guide, run, *args, **kwargs)
+        joint = run_joint(model, guide, run, *args, **kwargs)
         ranks.agree_on_chance()
         terms = [path.scale * found["bound"] for path, found in joint.paths]
         terms += [term for _, term in joint.site_terms(beta)]
@@ -88,12 +93,11 @@ class Objective(ELBO):
         return -torch.stack([term.sum() for term in terms]).sum(), joint
 
     def _differentiate(
-        self, model: Program, guide: Program, args: Any, kwargs: Any
+        self, beta: float, model: Program, guide: Program, args: Any, kwargs: Any
     ) -> tuple[Tensor, list[Tensor], Callable[[str], NonFiniteError]]:
         """The loss, its parameters, and what explains a failure."""
         chance = torch.get_rng_state()
-        loss, joint = self._evaluate(model, guide, args, kwargs)
-        self.steps_taken += 1
+        loss, joint = self._evaluate(beta, model, guide, args, kwargs)
         for name, site in ordinary_sites(joint.guide_trace).items():
             if not site["is_observed"] and not site["fn"].has_rsample:
                 raise ValueError(
@@ -120,29 +124,44 @@ class Objective(ELBO):
             error.series = [x.series for x in found]
             return error
 
-        if not math.isfinite(value := float(ranks.mean(loss.detach()))):
-            raise explain(f"The loss is {value}")
+        if not (value := ranks.mean(loss.detach())).isfinite():
+            raise explain(f"The loss is {float(value)}")
         return loss, _registered(list(leaves(loss)), joint), explain
 
-    def loss(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
-        with torch.no_grad():
-            return float(ranks.mean(self._evaluate(model, guide, args, kwargs)[0]))
-
-    def differentiable_loss(
-        self, model: Program, guide: Program, *args: Any, **kwargs: Any
+    def _value(
+        self, beta: float, model: Program, guide: Program, /, *args: Any, **kwargs: Any
     ) -> Tensor:
-        with ranks.together(False):  # since its gradient would be only this process's share
-            return self._differentiate(model, guide, args, kwargs)[0]
+        return ranks.mean(self._evaluate(beta, model, guide, args, kwargs)[0])
 
-    def loss_and_grads(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
-        loss, parameters, explain = self._differentiate(model, guide, args, kwargs)
+    def _gradient(
+        self, beta: float, model: Program, guide: Program, /, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The gradients and then the loss, in one vector; and the parameters."""
+        loss, parameters, explain = self._differentiate(beta, model, guide, args, kwargs)
         gradients = (
             torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else ()
         )
         packed = ranks.mean(_flatten_dense_tensors([*gradients, loss.detach()]))
         if not packed.isfinite().all():
             raise explain("The loss is finite, but its gradient is not")
-        *means, mean_loss = _unflatten_dense_tensors(packed, [*gradients, loss])
+        return packed, parameters
+
+    def loss(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
+        with torch.no_grad():
+            return float(self._repeat(self._value, self._beta(), model, guide, *args, **kwargs))
+
+    def differentiable_loss(
+        self, model: Program, guide: Program, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        # In one process, since its gradient would be only this process's share.
+        with ranks.together(False), self._repeat.trust(model, guide):
+            return self._differentiate(self._beta(1), model, guide, args, kwargs)[0]
+
+    def loss_and_grads(self, model: Program, guide: Program, *args: Any, **kwargs: Any) -> float:
+        packed, parameters = self._repeat(
+            self._gradient, self._beta(1), model, guide, *args, **kwargs
+        )
+        *means, mean_loss = _unflatten_dense_tensors(packed, [*parameters, packed[-1]])
         for parameter, g in zip(parameters, means, strict=True):
             # Fused optimisers take a gradient to lie in memory as its parameter does.
             if g.dtype != parameter.dtype or not parameter.is_contiguous():

@@ -85,9 +85,9 @@ class RenyiELBO(Objective):
         return renyi_mean(log_weights, self.alpha)
 
     def _evaluate(
-        self, model: Program, guide: Program, args: Any, kwargs: Any
+        self, beta: float, model: Program, guide: Program, args: Any, kwargs: Any
     ) -> tuple[Tensor, Joint[Tensors]]:
-        evaluate = partial(super()._evaluate, model, guide, args, kwargs)
+        evaluate = partial(super()._evaluate, beta, model, guide, args, kwargs)
         if self.gradient != "forward" or not torch.is_grad_enabled():
             return evaluate()
         if getattr(guide, "differentiates_model", False):

@@ -13,6 +13,8 @@ from torch import distributions as dist
 from torch.distributions import Distribution, Transform, biject_to
 from torch.distributions.transforms import ComposeTransform, identity_transform
 
+from .parameters import scratch
+
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -70,7 +72,7 @@ def jacobian(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, T
     """``[row, out]`` and ``[row, out, in]`` of a function that treats the rows of ``x`` apart."""
     keep = torch.is_grad_enabled()
     with torch.enable_grad():
-        x = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+        x = x.view_as(x) if x.requires_grad else scratch(x)
         y = function(x)
         y = y if y.requires_grad else y + 0 * x.sum(-1, True)
         rows = [

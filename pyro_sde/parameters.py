@@ -20,6 +20,13 @@ def register(name: str, module: nn.Module) -> None:
             pyro.param(part, parameter)
 
 
+def scratch(x: Tensor) -> Tensor:
+    """A copy to differentiate by, which is no parameter."""
+    found = x.detach().requires_grad_()
+    found.is_scratch = True  # type: ignore[attr-defined]
+    return found
+
+
 def leaves(output: Tensor) -> Iterator[Tensor]:
     """The tensors that a backward pass from ``output`` would give a gradient."""
     seen, pending = set(), [output.grad_fn]
@@ -28,7 +35,7 @@ def leaves(output: Tensor) -> Iterator[Tensor]:
         if node is not None and node not in seen:
             seen.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
-            if hasattr(node, "variable"):
+            if hasattr(node, "variable") and not hasattr(node.variable, "is_scratch"):
                 yield node.variable
 
 

@@ -116,8 +116,8 @@ class Path:
         self.events = [] if jumping is None else self._events_of(jumping)
         self.inputs = self.inputs_on(self.grid)
         sizes = {self.state_size, len(data), len(data.channels)}
-        rounding = torch.finfo(self.dtype).eps * float(self.grid.times.abs().max())
-        probe = Probe(self.initial_law, self.inputs, plate.lineage, sizes, rounding < 0.1 * self.dt)
+        resolves = bool(self.grid.times.abs().max() < 0.1 * self.dt / torch.finfo(self.dtype).eps)
+        probe = Probe(self.initial_law, self.inputs, plate.lineage, sizes, resolves)
         self.dynamics: Dynamics = (
             Diffusion(
                 process, inputs, probe, jumping, data.scales.method if self.chose_dt else "euler"

@@ -61,6 +61,8 @@ class TimeSeries:
         stands_for: How many series a loss on these is scaled up to.
     """
 
+    watched = ("derived",)  # by a snapshot, which cannot see a tensor's values change
+
     def __init__(
         self,
         times: Any,

@@ -12,6 +12,15 @@ def is_trusted() -> bool:
     return _is_trusted.get()
 
 
+@contextmanager
+def trusting(trusts: bool) -> Iterator[None]:
+    token = _is_trusted.set(trusts)
+    try:
+        yield
+    finally:
+        _is_trusted.reset(token)
+
+
 class Trust:
     """A context for each run of the same programs."""
 
@@ -23,11 +32,8 @@ class Trust:
     def __call__(self, *programs: object) -> Iterator[None]:
         if programs != self.programs:
             self.programs, self.passes = programs, 0
-        token = _is_trusted.set(self.passes > 1 and self.passes % _RECHECK > 0)
-        try:
+        with trusting(self.passes > 1 and self.passes % _RECHECK > 0):
             yield
-        finally:
-            _is_trusted.reset(token)
         self.passes += 1
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -438,7 +438,7 @@ def test_a_known_step_is_not_recorded_again(monkeypatch):
 def test_noise_is_threefry_and_box_muller():
     """Random123's known answer for a zero key and counter."""
     first, second = 0x6B200159 / 2**32, 0x99BA4EFE / 2**32
-    found = Normal((1, 1, 17), torch.float64, [0], key=0).whole().flatten()
+    found = Normal((1, 1, 17), torch.float64, torch.tensor([0]), key=torch.tensor(0)).whole().flatten()
     radius, angle = math.sqrt(-2 * math.log(first)), 2 * math.pi * (second - 0.5)
     expected = [radius * math.cos(angle), radius * math.sin(angle)]
     assert found[[0, 16]].tolist() == pytest.approx(expected, abs=1e-6)
@@ -451,7 +451,7 @@ def test_noise_is_normal_independent_and_a_function_of_its_place():
     for axis, lag in [(0, 1), (1, 1), (2, 1), (2, 16)]:
         for y in (x, (x**2 - 1) / 2**0.5):
             assert abs((y * y.roll(lag, axis)).mean()) < 4 / x.numel() ** 0.5
-    part = Normal((500, 2, 50), torch.float64, [7, 3], whole.key)
+    part = Normal((500, 2, 50), torch.float64, torch.tensor([7, 3]), whole.key)
     assert torch.equal(part.stretch(20, 5), x[20:25, [7, 3]])
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyro
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -155,3 +156,12 @@ def test_damaged_fits(folder, saved, edits):
     if content != saved:
         with pytest.raises(ValueError, match="damaged"):
             sde.load(folder / "x.fit")
+
+
+def test_a_gradient_whose_norm_overflows_leaves_the_parameters_finite():
+    def model(data):
+        steep = pyro.param("steep", torch.ones(4))
+        pyro.factor("cliff", 3e38 * (steep - steep.detach()).sum())
+
+    fit = sde.fit(model, sde.TimeSeries([0, 1], [0.0, 1.0]), steps=3, progress=False)
+    assert fit.losses == [0, 0, 0]

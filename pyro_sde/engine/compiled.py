@@ -14,6 +14,7 @@ from .layout import Packing, lay_out, members
 from .lower import lower
 from .recall import recall_step
 from .record import Step, Tensors, Unsupported
+from .tape import off_tape, opaque
 
 _MAX_KERNELS = 256
 _kernels: dict[Hashable, jit.Kernel | str] = {}  # or the reason why there is none
@@ -30,7 +31,8 @@ def _find(key: Hashable, write_source: Callable[[], kernel.Source]) -> jit.Kerne
     found = _kernels.get(key)
     if found is None:
         try:
-            found = jit.load_or_compile(repr(key), attempt)
+            with off_tape():
+                found = jit.load_or_compile(repr(key), attempt)
         except Unsupported as cause:
             found = str(cause)
         if len(_kernels) >= _MAX_KERNELS:
@@ -74,8 +76,9 @@ class Compiled:
         self.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         bits, self.reverse = 8 * self.dtype.itemsize, reverse
         packing = Packing.of(ensemble or 1, machine.host().vector_bits // bits)
-        self.layout = lay_out(series, particles, ensemble or 1, packing)
-        self.members = members(ensemble or 1, packing, self.dtype)
+        with off_tape():
+            self.layout = lay_out(series, particles, ensemble or 1, packing)
+            self.members = members(ensemble or 1, packing, self.dtype)
         self.used_lanes = min(packing.lanes, series * particles // (ensemble or 1) * packing.width)
         examples = first_rows(carry, 2, packing.chunks), first_rows(inputs, 3, packing.chunks)
         with ensembles_of(ensemble and packing.chunks):
@@ -83,6 +86,8 @@ class Compiled:
         record, sources = recording.record, [*carry.values(), *inputs.values(), *recording.captures]
         if not all(x.is_cpu for x in recording.captures):
             raise Unsupported("the step reads a tensor that is not on the CPU")
+        with off_tape():
+            self.numbers = torch.tensor([*recording.numbers, 0.0], dtype=self.dtype, device="cpu")
         differentiating = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
         if differentiating and record.overrides_gradient:
             raise Unsupported("the step uses a custom autograd.Function")
@@ -159,53 +164,70 @@ class Compiled:
         return [
             *(_addressable(self.converted(x)) for x in sources[:rowwise]),
             *(self.converted(x).contiguous() for x in sources[rowwise:]),
-            torch.tensor([*self.recording.numbers, 0.0], dtype=self.dtype, device="cpu"),
+            self.numbers,
         ]
 
-
-class _Scan(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Compiled, steps: int, *sources: Tensor) -> Any:
-        plan, recording = run.plan, run.recording
-        last = [machine.allocate(x.shape[1:], run.dtype) for x in sources[: plan.carries]]
-        outputs = [run.by_row(steps, *run.rows, *y.shape[1:]) for y in recording.outputs.values()]
+    @opaque
+    def run_forward(self, steps: int, sources: Sequence[Tensor]) -> list[Tensor]:
+        """The history of the carry, the last carry, and the outputs."""
+        plan, recording = self.plan, self.recording
+        last = [machine.allocate(x.shape[1:], self.dtype) for x in sources[: plan.carries]]
+        outputs = [self.by_row(steps, *self.rows, *y.shape[1:]) for y in recording.outputs.values()]
         size = sum(x.numel() for x in recording.examples[: plan.carries]) * plan.packing.lanes
         history = machine.allocate(
-            (len(run.layout.table) * steps * size * plan.saves_history,), run.dtype
+            (len(self.layout.table) * steps * size * plan.saves_history,), self.dtype
         )
         results = [*(x[None] for x in last), *outputs]
-        run.launch(run.forward, steps, history, run.memory_of(sources), results)
-        ctx.run, ctx.steps = run, steps
-        ctx.save_for_backward(history, *sources)
-        ctx.set_materialize_grads(False)
-        return *last, *outputs
+        self.launch(self.forward, steps, history, self.memory_of(sources), results)
+        return [history, *last, *outputs]
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *arriving: Tensor | None) -> Any:
-        run: Compiled = ctx.run
-        plan, source, (history, *sources) = run.plan, run.backward.source, ctx.saved_tensors
-        examples = [*run.recording.examples[: plan.carries], *run.recording.outputs.values()]
+    @opaque
+    def run_backward(
+        self,
+        steps: int,
+        history: Tensor,
+        sources: Sequence[Tensor],
+        arriving: Sequence[Tensor | None],
+    ) -> list[Tensor | None]:
+        """The gradient of each source."""
+        plan, source = self.plan, self.backward.source
+        examples = [*self.recording.examples[: plan.carries], *self.recording.outputs.values()]
         cotangents = []
         for i, (x, example) in enumerate(zip(arriving, examples, strict=True)):
-            shape = (1 if i < plan.carries else ctx.steps, *run.rows, *example.shape[1:])
-            x = history.new_zeros(shape[3:]) if x is None else run.converted(x)
+            shape = (1 if i < plan.carries else steps, *self.rows, *example.shape[1:])
+            x = history.new_zeros(shape[3:]) if x is None else self.converted(x)
             cotangents.append(_addressable(x.expand(shape)))
-        segments, gradients = run.layout.segments, list[Tensor | None]([None] * len(sources))
+        segments, gradients = self.layout.segments, list[Tensor | None]([None] * len(sources))
         for i in source.written:
             times, series, *rest = sources[i].shape
-            gradients[i] = found = run.by_row(
+            gradients[i] = found = self.by_row(
                 times, len(segments) if plan.shared[i] else series, *rest
             )
             if plan.shared[i]:
                 found.zero_()
         more = [*cotangents, *gradients[: len(plan.shared)]]
-        sums = run.launch(run.backward, ctx.steps, history, run.memory_of(sources), more).sum(0)
-        for i in source.written if len(segments) > run.rows[0] else ():
+        sums = self.launch(self.backward, steps, history, self.memory_of(sources), more).sum(0)
+        for i in source.written if len(segments) > self.rows[0] else ():
             if plan.shared[i] and (split := gradients[i]) is not None:
                 gradients[i] = split.new_zeros(sources[i].shape).index_add_(1, segments, split)
         over_lanes = sums.sum(1)
         for i, shape, strides, offset, has_lanes in source.parts:
             part = (over_lanes if has_lanes else sums).as_strided(shape, strides, offset)
             gradients[i] = part if (before := gradients[i]) is None else before + part
-        return None, None, *gradients
+        return gradients
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Compiled, steps: int, *sources: Tensor) -> Any:
+        history, *results = run.run_forward(steps, sources)
+        ctx.run, ctx.steps = run, steps
+        ctx.save_for_backward(history, *sources)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *arriving: Tensor | None) -> Any:
+        history, *sources = ctx.saved_tensors
+        return None, None, *ctx.run.run_backward(ctx.steps, history, sources, arriving)

@@ -18,7 +18,7 @@ _MAX_KNOWN = 256
 _PLAIN = {bool, int, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
 _READS = {"item", "__float__", "__int__", "__index__", "__bool__"}
 # A record would take whatever comes back from these for a constant.
-_EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_"}
+EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_"}
 
 
 class _Known(NamedTuple):
@@ -65,7 +65,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _EXPORTS:
+        if name in EXPORTS:
             raise Unsupported(f"Tensor.{name} takes values out of torch")
         result = func(*args, **kwargs) if kwargs else func(*args)
         is_tensor = isinstance(result, Tensor)

@@ -60,6 +60,11 @@ def on_device(device: str | torch.device) -> Iterator[None]:
         _device.reset(token)
 
 
+def is_compiling() -> bool:
+    """Whether scans run as kernels on the CPU, where they can."""
+    return not _eager.get() and not _device.get()
+
+
 def scan(
     step: Step,
     carry: Tensors,

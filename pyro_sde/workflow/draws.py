@@ -10,7 +10,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_sde import limits
-from pyro_sde.engine import Tensors
+from pyro_sde.engine import Tensors, opaque
 from pyro_sde.grid import TOLERANCE, take
 from pyro_sde.inference import NonFiniteError
 from pyro_sde.inference.filtering import causal_filter, filtered_means
@@ -29,12 +29,12 @@ from pyro_sde.inference.joint import (
 )
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.loop import Noise
+from pyro_sde.inference.repeat import Repeat
 from pyro_sde.paths import Path
 from pyro_sde.plate import NAME
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
 from pyro_sde.sites import rows_at
-from pyro_sde.trust import Trust
 
 from .bridge import Solved, read_at
 from .likelihood import Likelihood, holding, parts, site_weights
@@ -106,7 +106,7 @@ def _resolved(path: Path) -> Path:
         return path
     series, law = torch.arange(len(path.data)), path.initial_law
     stiffness = path.stiffness(law.transform(law.mean), rows_at(path.inputs, series, 0 * series))
-    factor = factor_for(float(stiffness.max()) / 0.5, min(64, MAX_STEPS / path.grid.dt.numel()))
+    factor = opaque(factor_for)(stiffness.max() / 0.5, min(64, MAX_STEPS / path.grid.dt.numel()))
     return path if factor == 1 else path.refined(factor)
 
 
@@ -161,10 +161,10 @@ class Sampler:
 
         def run(count: int, point: Tensor | None) -> Draws:
             estimate = likelihood(point) if effects else None
-            point = shared.latest if estimate and shared else point
+            point = estimate.point if estimate else point
             with (
                 setting(shared, pinned=point),
-                setting(effects, pinned=estimate and likelihood.draw_effects(estimate)),
+                setting(effects, pinned=estimate and estimate.draw_effects()),
             ):
                 solve = InGroups(partial(one_path, count=count), count * particles)
                 joint = run_joint(self.model, self.guide, solve, data)
@@ -201,8 +201,10 @@ class Sampler:
 
         Random effects come from the prior, and are weighed by the evidence up to each time.
         """
-        latent = ordinary_sites(trace_guide(self.guide, fitted)[0]).values()
-        has_effects = any(map(is_per_series, latent))
+        latent = list(
+            map(is_per_series, ordinary_sites(trace_guide(self.guide, fitted)[0]).values())
+        )
+        has_effects = any(latent)
         replicas, series = _FILTER_REPLICAS if has_effects else 1, torch.arange(len(data))
         repeated, times = data[series.repeat(replicas)], times.repeat(replicas, 1)
 
@@ -212,13 +214,12 @@ class Sampler:
 
         def one_path(path: Path, count: int) -> Tensors:
             key = (path.name, path.grid.dt.shape, path.state_size)
-            if has_effects or key not in references:
+            if key not in references and not has_effects:
                 references[key] = filtered_means(path, size)
-            if latent or key not in filters:
-                filters[key] = causal_filter(
-                    path, size, count if latent else self.draws, references[key]
-                )
-            found = filters[key]
+            reference = filtered_means(path, size) if has_effects else references[key]
+            if key not in filters and not latent:
+                filters[key] = causal_filter(path, size, self.draws, reference)
+            found = causal_filter(path, size, count, reference) if latent else filters[key]
             if not has_effects:
                 _check_explained(path, found.log_evidence[-1:])
             observed = path.grid.observed
@@ -268,7 +269,7 @@ class Sampler:
         particles: int,
     ) -> Draws:
         """Make the draws, as many at a time as the memory allows."""
-        paths, trust = list[Path](), Trust()
+        paths = list[Path]()
         sites = ordinary_sites(prototype(self.model, paths.append, data)).values()
         width = sum(p.state_size + sum(len(e.channels) for e in p.emissions) for p in paths)
         size = len(data) * times.shape[1] * width
@@ -285,22 +286,19 @@ class Sampler:
         count = max(math.ceil(8 / particles), _BUDGET // (1 + held))
         count = count if all(site["is_observed"] for site in sites) else 1
         count = math.ceil(self.draws / math.ceil(self.draws / count))
-        found: Draws | None = None
+        points = [None] * self.draws if self.points is None else self.points
+        first, repeat = run(count, points[0]), Repeat()
+        if count == self.draws:
+            return first
+
+        def further(count: int, point: Tensor | None) -> tuple[Tensors, Tensor]:
+            return run(count, point)[:2]
+
+        values = {k: x.new_empty(self.draws, *x.shape[1:]) for k, x in first.values.items()}
+        log_likelihood = torch.empty(self.draws, len(data), dtype=torch.float64)
         for done in range(0, self.draws, count):
-            with trust():
-                part = run(
-                    min(count, self.draws - done),
-                    None if self.points is None else self.points[done],
-                )
-            if count == self.draws:
-                return part
-            if found is None:
-                values = {k: x.new_empty(self.draws, *x.shape[1:]) for k, x in part.values.items()}
-                found = Draws(
-                    values, torch.empty(self.draws, len(data), dtype=torch.float64), part.example
-                )
-            found.log_likelihood[done : done + count] = part.log_likelihood
-            for name, x in part.values.items():
-                found.values[name][done : done + count] = x
-        assert found is not None
-        return found
+            part = repeat(further, min(count, self.draws - done), points[done]) if done else first
+            log_likelihood[done : done + count] = part[1]
+            for name, x in part[0].items():
+                values[name][done : done + count] = x
+        return Draws(values, log_likelihood, first.example)

@@ -14,10 +14,10 @@ from pyro_sde.inference.fivo import Resampling
 from pyro_sde.inference.joint import InGroups, Joint, Program, is_per_series, run_joint
 from pyro_sde.inference.latents import GaussianSites, setting
 from pyro_sde.inference.renyi import or_impossible, renyi_mean
+from pyro_sde.inference.repeat import Repeat
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
-from pyro_sde.trust import Trust
 
 _MAX_WORK = 4_000_000  # particle steps in one estimate
 _FREE_WORK = 600_000  # as many as take the time of running the model itself
@@ -61,6 +61,8 @@ class Estimate(NamedTuple):
     log_prior: Tensor  # of the point in its coordinates; for a guide's own draw, less the guide's
     log_weights: Tensor  # [replica, series]
     work: int  # particle steps
+    point: Tensor | None = None  # [coordinate], the global sites
+    effects: Tensor | None = None  # [replica · series, coordinate]
 
     @property
     def log_likelihood(self) -> Tensor:
@@ -70,6 +72,13 @@ class Estimate(NamedTuple):
     @property
     def log_joint(self) -> float:
         return float(or_impossible(self.log_prior + self.log_likelihood.sum()))
+
+    def draw_effects(self) -> Tensor | None:
+        """``[series, coordinate]``: one of the replicas, by weight."""
+        if self.effects is None:
+            return None
+        chosen = self.log_weights.T.softmax(-1).nan_to_num(1).multinomial(1)[:, 0]
+        return self.effects.unflatten(0, self.log_weights.shape)[chosen, torch.arange(len(chosen))]
 
 
 @dataclass
@@ -85,7 +94,7 @@ class Likelihood:
     particles: int = 16
     replicas: int = _REPLICAS
     repeated: TimeSeries = field(init=False)
-    trust: Trust = field(default_factory=Trust)
+    repeat: Repeat = field(default_factory=Repeat)
 
     def __post_init__(self) -> None:
         self.replicas = 1 if parts(self.guide)[1] is None else self.replicas
@@ -94,7 +103,9 @@ class Likelihood:
     @torch.no_grad()
     def __call__(self, point: Tensor | None) -> Estimate:
         """At ``point`` of the global coordinates, or with None, at a draw of the guide's."""
+        return self.repeat(self._estimate, point)
 
+    def _estimate(self, point: Tensor | None) -> Estimate:
         def run(path: Path, proposal: Proposal) -> Tensors:
             size = self.particles if path.is_random else 1
             found = (resampling := Resampling(path, size)).run(proposal)
@@ -104,12 +115,14 @@ class Likelihood:
             return {"estimate": estimate, "work": size * path.grid.lengths}
 
         shared, effects = parts(self.guide)
-        with setting(shared, pinned=point), setting(effects, degrees=4), self.trust():
+        with setting(shared, pinned=point), setting(effects, degrees=4):
             joint = run_joint(self.model, self.guide, InGroups(run, self.particles), self.repeated)
         log_prior, log_weights = site_weights(joint, len(self.repeated))
         log_weights = log_weights + sum(found["estimate"] for _, found in joint.paths)
         work = sum(int(found["work"].sum()) for _, found in joint.paths)
-        return Estimate(log_prior, or_impossible(log_weights).view(self.replicas, -1), work)
+        log_weights = or_impossible(log_weights).view(self.replicas, -1)
+        drawn = (None if x is None else x.latest for x in (shared, effects))
+        return Estimate(log_prior, log_weights, work, *drawn)
 
     def far_out(self, point: Tensor) -> Estimate:
         """For proposals from heavy tails, which a model may reject as impossible."""
@@ -118,14 +131,6 @@ class Likelihood:
         except ValueError:
             nothing = torch.full((1, len(self.data)), -torch.inf, dtype=torch.float64)
             return Estimate(nothing[0, 0], nothing, 0)
-
-    def draw_effects(self, estimate: Estimate) -> Tensor | None:
-        """``[series, coordinate]``: one of the replicas of the estimate just made, by weight."""
-        effects = parts(self.guide)[1]
-        if effects is None:
-            return None
-        chosen = estimate.log_weights.T.softmax(-1).nan_to_num(1).multinomial(1)[:, 0]
-        return effects.latest.unflatten(0, (self.replicas, -1))[chosen, torch.arange(len(chosen))]
 
     def tuned(self, point: Tensor | None) -> tuple["Likelihood", float]:
         """With enough particles for a standard deviation below 1, if affordable; and that.

@@ -17,6 +17,7 @@ _MAX_FAILURES = 20  # in a row, of all steps or of those with one series
 _RETREAT_AFTER, _MAX_RETREATS = 5, 8
 _REMEMBER_EVERY = 20  # steps
 _CLIP = 2.0  # times the recent gradient norm
+_LARGEST_NORM = 1e18  # whose square float32 still holds
 _MAX_WINDOWS = 30
 _DECAY = 0.35
 
@@ -129,9 +130,10 @@ def _descend(
     if not done.good or step % _REMEMBER_EVERY == 0:
         done.good = [*done.good[-1:], [x.detach().clone() for x in parameters]]
     # A loss is a sum over series and times, so only a relative limit suits all data.
-    most = math.inf if pace.schedule else _CLIP * done.usual_norm
+    is_first = done.usual_norm == math.inf
+    most = min(_LARGEST_NORM, math.inf if pace.schedule else _CLIP * done.usual_norm)
     norm = min(most, float(torch.nn.utils.clip_grad_norm_(parameters, most, foreach=True)))
-    done.usual_norm = 0.9 * done.usual_norm + 0.1 * norm if most < math.inf else norm or math.inf
+    done.usual_norm = (norm or math.inf) if is_first else 0.9 * done.usual_norm + 0.1 * norm
     cosine = 0.01 + 0.495 * (1 + math.cos(math.pi * step / pace.limit))
     rate = (
         (cosine if pace.steps else _DECAY**done.decays)

@@ -19,6 +19,8 @@ class Parameters(Messenger):
     and lent to it only inside ``scope``. There, new tensors have the fit's ``dtype``.
     """
 
+    param_only = True  # as Pyro's trace calls it: a repeated run may pass this handler by
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype = dtype

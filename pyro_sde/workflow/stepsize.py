@@ -31,9 +31,9 @@ def refined(data: TimeSeries, factor: int) -> TimeSeries:
     return data.replace(scales=data.scales._replace(refinement=data.scales.refinement * factor))
 
 
-def factor_for(excess: float, most: float) -> int:
+def factor_for(excess: float | Tensor, most: float) -> int:
     """The power of two that removes a first-order ``excess``, within ``most``."""
-    wanted = math.ceil(math.log2(min(max(excess, 1), 2**30)))
+    wanted = math.ceil(math.log2(min(max(float(excess), 1), 2**30)))
     return 2 ** max(0, min(wanted, math.floor(math.log2(max(most, 1)))))
 
 
