@@ -124,7 +124,7 @@ class Objective(ELBO):
             error.series = [x.series for x in found]
             return error
 
-        if not (value := ranks.mean(loss.detach())).isfinite():
+        if not (value := ranks.mean(loss.detach())).abs() < torch.inf:
             raise explain(f"The loss is {float(value)}")
         return loss, _registered(list(leaves(loss)), joint), explain
 
@@ -142,7 +142,7 @@ class Objective(ELBO):
             torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else ()
         )
         packed = ranks.mean(_flatten_dense_tensors([*gradients, loss.detach()]))
-        if not packed.isfinite().all():
+        if not packed.abs().max() < torch.inf:
             raise explain("The loss is finite, but its gradient is not")
         return packed, parameters
 

@@ -361,11 +361,11 @@ def test_disk_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch
     assert run_as_new_process() == 1
 
 
-@pytest.mark.parametrize(("series", "particles"), [(1, 1), (3, 1), (19, 1), (2, 17)])
+@pytest.mark.parametrize(("series", "particles"), [(1, 1), (3, 1), (2, 3), (19, 1), (2, 17)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_wide_layers_and_strided_inputs_in_reverse(series, particles, dtype):
     torch.set_default_dtype(dtype)
-    first, second, table = leaf(37, 20), leaf(37, 20), leaf(series, 7, 2, 25)
+    first, second, table = leaf(213, 20), leaf(213, 20), leaf(series, 7, 2, 25)
 
     def run():
         def step(carry, inputs):
@@ -377,8 +377,8 @@ def test_wide_layers_and_strided_inputs_in_reverse(series, particles, dtype):
         loss = last["z"].sum() + (found["h"] * torch.arange(7)[:, None, None, None]).square().mean()
         return found["h"], *torch.autograd.grad(loss, [first, second, table])
 
-    first.data /= 20
-    second.data /= 20
+    first.data /= 50
+    second.data /= 50
     with eager():
         expected = run()
     tolerance = torch.finfo(dtype).eps ** 0.6
@@ -438,7 +438,9 @@ def test_a_known_step_is_not_recorded_again(monkeypatch):
 def test_noise_is_threefry_and_box_muller():
     """Random123's known answer for a zero key and counter."""
     first, second = 0x6B200159 / 2**32, 0x99BA4EFE / 2**32
-    found = Normal((1, 1, 17), torch.float64, torch.tensor([0]), key=torch.tensor(0)).whole().flatten()
+    found = (
+        Normal((1, 1, 17), torch.float64, torch.tensor([0]), key=torch.tensor(0)).whole().flatten()
+    )
     radius, angle = math.sqrt(-2 * math.log(first)), 2 * math.pi * (second - 0.5)
     expected = [radius * math.cos(angle), radius * math.sin(angle)]
     assert found[[0, 16]].tolist() == pytest.approx(expected, abs=1e-6)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from . import jit, kernel, machine
+from . import few_rows, jit, kernel, machine
 from .ensemble import ensembles_of
 from .layout import Packing, lay_out, members
 from .lower import lower
@@ -91,6 +91,8 @@ class Compiled:
         differentiating = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
         if differentiating and record.overrides_gradient:
             raise Unsupported("the step uses a custom autograd.Function")
+        has_wide_layer = any(x.numel() >= few_rows.LEAST_SIZE for x in recording.captures)
+        is_few = has_wide_layer and 2 * self.used_lanes <= packing.lanes
         self.plan = plan = kernel.Plan(
             bits,
             packing,
@@ -98,6 +100,7 @@ class Compiled:
             moving=(*[True] * len(carry), *(len(x) > 1 for x in inputs.values())),
             shared=(*[False] * len(carry), *(x.shape[2] < particles for x in inputs.values())),
             saves_history=differentiating,
+            few_rows=is_few << (self.used_lanes - 1).bit_length(),
         )
         self.forward = _find(
             (record, plan), lambda: kernel.forward(lower(recording, plan.moving), plan)
@@ -210,7 +213,7 @@ class Compiled:
         for i in source.written if len(segments) > self.rows[0] else ():
             if plan.shared[i] and (split := gradients[i]) is not None:
                 gradients[i] = split.new_zeros(sources[i].shape).index_add_(1, segments, split)
-        over_lanes = sums.sum(1)
+        over_lanes = sums[:, : self.used_lanes].sum(1)
         for i, shape, strides, offset, has_lanes in source.parts:
             part = (over_lanes if has_lanes else sums).as_strided(shape, strides, offset)
             gradients[i] = part if (before := gradients[i]) is None else before + part

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from .builder import Builder, Integer
+from .few_rows import WideLayer, is_wide_layer
 from .graph import Node, Shape, Varies, View
 from .layout import Packing
 from .loops import ACCUMULATE, Loops
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     moving: tuple[bool, ...]  # for each carry and input: does it change with time,
     shared: tuple[bool, ...]  # and do the particles of a series share it?
     saves_history: bool
+    few_rows: int  # how many, if wide layers are to be computed for them alone
 
 
 class Source(NamedTuple):
@@ -62,6 +64,11 @@ class _Frame:
         captures = {x: self.at(i).start for i, x in enumerate(step.sources) if x.kind == "capture"}
         self.loops = Loops(code, self.schedule, captures)
         self.carry = step.sources[: plan.carries]
+        self.wide = {
+            node: WideLayer(self.loops, node, plan.few_rows, self.buffer)
+            for node in self.schedule.order
+            if plan.few_rows and is_wide_layer(self.loops, node)
+        }
 
     def argument(self, index: int, kind: str) -> str:
         return self.code.read(self.code.advance("%arguments", "i64", index), kind)
@@ -103,6 +110,8 @@ class _Frame:
                 continue
             if node.kind in ROUTINES:
                 ROUTINES[node.kind](self.loops, node, self.plan.packing)
+            elif node in self.wide:
+                self.wide[node].compute()
             else:
                 self.loops.compute(node)
 

@@ -32,6 +32,12 @@ class Loops:
     def buffer(self, node: Node) -> str:
         return self.code.advance("%scratch", self.code.vec, self.schedule.offsets[node])
 
+    def as_numbers(self, node: Node) -> Node:
+        """Its buffer, as ``[vector · lane]`` numbers that are broadcast when they are read."""
+        found = node.graph.add("capture", (node.size * self.code.lanes,), (), id(node)).node
+        self.captures[found] = self.buffer(node)
+        return found
+
     def position(self, view: View, point: Point) -> tuple[Integer, int]:
         """The flat position of an element, as a run-time part and a constant."""
         pairs = list(zip(point, view.strides, strict=True))
@@ -137,7 +143,7 @@ class Loops:
             )
             count = math.prod(math.ceil(n / w) for n, w in zip(shape[-2:], widths, strict=True))
             # Below eight independent sums, each waits for the one before.
-            return count * (max(loads, math.prod(widths), 8) + 2)
+            return count * (max(loads, math.prod(widths), 8) + 2 + loads / 64)
 
         options = itertools.product(*(range(1, min(n, registers, 16) + 1) for n in shape[-2:]))
         best = min((w for w in options if math.prod(w) <= registers), key=cost)

@@ -73,9 +73,7 @@ class Product:
 
     def add(self, loops: Loops, steps: Integer, used_lanes: Integer) -> None:
         """Add the queued ``steps`` to the sum."""
-        graph, lanes = self.total.graph, self.lanes
-        cells = graph.add("capture", (self.scalars.size * lanes,), (), id(self)).node
-        loops.captures[cells] = loops.buffer(self.scalars)
+        cells, lanes = loops.as_numbers(self.scalars), self.lanes
         shape = (self.vectors, self.n, QUEUED_STEPS * self.k, lanes)
         factors = [
             View(cells, shape, (0, lanes, self.n * lanes, 1)),

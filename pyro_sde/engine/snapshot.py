@@ -43,6 +43,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_LAYOUT = operator.attrgetter("shape", "dtype", "requires_grad", "_backward_hooks")
 _ABSENT = object()
 
 
@@ -62,10 +63,6 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(inner)
 
 
-def _layout(x: Tensor) -> tuple[Any, ...]:
-    return x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad, not x._backward_hooks
-
-
 class Snapshot:
     """Raises ``Unrepeatable``. The values inside tensors are not part of it.
 
@@ -74,7 +71,6 @@ class Snapshot:
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self._dicts: list[Mapping[Any, Any]] = []
         self._collections: list[Any] = []
         self._entries: list[tuple[Mapping[str, Any], str]] = []
         self._attributes: list[tuple[object, str]] = []
@@ -92,24 +88,34 @@ class Snapshot:
             if not self._pending:
                 self._pending = [x for x in self._module_parts() if id(x) not in seen]
         self._entries += [(vars(x), k) for x in self._modules for k in self._names & vars(x).keys()]
+        # A network has a dozen empty dictionaries of hooks for each layer.
+        self._empty = [x for x in self._collections if not x]
+        self._collections = [x for x in self._collections if x]
+        self._collections += [x.values() for x in self._collections if isinstance(x, dict)]
         self._objects, self._values = self._look()
-        if not all(layout[-1] for layout in map(_layout, self._tensors)):
+        if any(x._backward_hooks is not None for x in self._tensors):
             raise Unrepeatable("a tensor has a hook")
 
     def has_changed(self) -> bool:
         objects, values = self._look()
-        return values != self._values or not all(map(operator.is_, objects, self._objects))
+        is_same = values == self._values and all(map(operator.is_, objects, self._objects))
+        return not is_same or any(self._empty)
 
     def _look(self) -> tuple[list[object], list[object]]:
         """What must stay the same object, and what must stay equal."""
         objects = [
             *itertools.chain.from_iterable(self._collections),
-            *itertools.chain.from_iterable([x.values() for x in self._dicts if x]),
             *[holder.get(key, _ABSENT) for holder, key in self._entries],
             *[getattr(holder, name, _ABSENT) for holder, name in self._attributes],
         ]
-        arrays = [(x.shape, x.tobytes()) for x in self._arrays]
-        return objects, [*map(len, self._collections), *map(_layout, self._tensors), *arrays]
+        values = [
+            *map(len, self._collections),
+            *map(Tensor.data_ptr, self._tensors),
+            *map(Tensor.stride, self._tensors),
+            *map(_LAYOUT, self._tensors),
+            *[(x.shape, x.tobytes()) for x in self._arrays],
+        ]
+        return objects, values
 
     def _module_parts(self) -> list[object]:
         if self._modules and not {"getattr", "vars", "__dict__"}.isdisjoint(self._names):
@@ -118,7 +124,6 @@ class Snapshot:
 
     def _watch(self, holder: Mapping[Any, Any]) -> None:
         self._collections.append(holder)
-        self._dicts.append(holder)
         self._pending += [*holder, *holder.values()]
 
     def _visit(self, item: Any) -> None:
