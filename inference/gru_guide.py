@@ -130,9 +130,7 @@ class _Encoder(nn.Module):
     def _features(self, path: Path) -> tuple[Tensor, Tensor, Tensor]:
         data, observed = path.data, path.data.observed
         counts = observed.sum(1, keepdim=True)
-        rows = (
-            (~observed).to(torch.uint8).argsort(dim=1, stable=True)[:, : max(1, int(counts.max()))]
-        )
+        rows = (~observed).to(torch.uint8).argsort(dim=1, stable=True)[:, : data.room_for(counts)]
         present = torch.arange(rows.shape[1]) < counts
         times = torch.cat([path.starts[:, None], take(data.times, rows)], 1)
         gaps = (times.diff() * present).clamp(min=0) / self.gap

@@ -106,14 +106,13 @@ def take(table: Tensor, index: Tensor, missing: float | None = None) -> Tensor:
     return found.masked_fill((index < 0).view(*index.shape, *[1] * (table.dim() - 2)), missing)
 
 
-def _check_size(counts: Tensor, dt: float) -> int:
-    longest = float(counts.max())
+def _checked(steps: float, series: int, dt: float) -> int:
     limits.STEPS.check(
-        longest * len(counts),
-        f"With dt={dt:g}, {len(counts)} series as long as the longest take",
+        steps * series,
+        f"With dt={dt:g}, {series} series as long as the longest take",
         "Pass a larger dt to path(), or use fewer series at once.",
     )
-    return int(longest)
+    return max(1, int(steps))
 
 
 def check_whole_steps(spans: Tensor, dt: float) -> None:
@@ -143,7 +142,8 @@ def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool)
         check_whole_steps(gaps, dt)
     counts = (gaps / dt).round() if whole_steps else (gaps / dt - TOLERANCE).ceil()
     counts = counts.clamp(min=1) * (data.listed & ~early)
-    steps = torch.arange(max(1, _check_size(counts.sum(1), dt))).expand(len(data), -1).contiguous()
+    steps = torch.arange(_checked(data.room_for(counts.sum(1)), len(data), dt))
+    steps = steps.expand(len(data), -1).contiguous()
     totals = counts.long().cumsum(1)
     row = torch.searchsorted(totals, steps, right=True).clamp(max=ends.shape[1] - 1)
     to_go = totals.gather(1, row) - 1 - steps
@@ -162,7 +162,7 @@ def grid_through(data: TimeSeries, starts: Tensor, dt: float, whole_steps: bool)
 def grid_beyond(starts: Tensor, stops: Tensor, dt: float) -> Grid:
     """Steps of ``dt`` from ``starts`` that reach ``stops``, both ``[series]``."""
     counts = ((stops - starts) / dt - TOLERANCE).ceil().clamp(min=0)
-    steps = torch.arange(1, max(1, _check_size(counts, dt)) + 1, dtype=starts.dtype)
+    steps = torch.arange(1, _checked(float(counts.max()), len(counts), dt) + 1, dtype=starts.dtype)
     moving = steps <= counts[:, None]
     times = starts[:, None] + steps.minimum(counts[:, None]) * dt
     return Grid(times, moving.to(times) * dt, torch.full(times.shape, -1), torch.zeros_like(moving))

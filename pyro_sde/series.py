@@ -13,6 +13,7 @@ from torch import Tensor
 from . import extras
 from .arrays import check_cells, pad_times, pad_values, per_series
 from .clock import Clock, on_clock
+from .engine import opaque
 from .extras import Covariates, PerTime, map_timed
 from .plate import SeriesPlate
 from .scales import Scales
@@ -305,6 +306,9 @@ class TimeSeries:
 
     def minibatch(self, index: Any) -> TimeSeries:
         """Some of the series, standing in for all of them in a loss."""
+        return self._select(index, self.stands_for)
+
+    def _select(self, index: Any, stands_for: int | None) -> TimeSeries:
         index = torch.arange(len(self))[index].reshape(-1)
         if not len(index):
             raise ValueError("index selects no series; choose at least one.")
@@ -320,13 +324,18 @@ class TimeSeries:
             lengths=self.lengths[index],
             starts=self.starts[index],
             indices=self.indices[index],
+            stands_for=stands_for or len(index),
             ids=tuple(self.ids[i] for i in index.tolist()),
         )
         return chosen._trimmed()
 
+    def room_for(self, counts: Tensor) -> int:
+        """The largest. Where they differ, a minibatch rounds it up, to share shapes with others."""
+        return _largest(counts, self.stands_for > len(self))
+
     def _trimmed(self) -> TimeSeries:
         """Without the rows that no series needs."""
-        rows = int(self.lengths.max())
+        rows = self.room_for(self.lengths)
         return self.replace(
             times=self.times[:, :rows].contiguous(),
             values=self.values[:, :rows],
@@ -343,8 +352,7 @@ class TimeSeries:
 
     def __getitem__(self, index: Any) -> TimeSeries:
         """Some of the series, as a data set of their own."""
-        part = self.minibatch(index)
-        return part.replace(stands_for=len(part))
+        return self._select(index, None)
 
     def until(self, origin: Any, keep_times: bool = False) -> TimeSeries:
         """The data known at time ``origin``: a number, or one for each series.
@@ -370,6 +378,13 @@ class TimeSeries:
             events={name: x * past for name, x in self.events.items()},
             lengths=last[:, 0] + 1,
         )._trimmed()
+
+
+@opaque
+def _largest(counts: Tensor, rounds: bool) -> int:
+    found = int(counts.max().clamp(1, 2**62))
+    unit = 1 << max(0, found.bit_length() - 4) if rounds and counts.min() < found else 1
+    return -(-found // unit) * unit
 
 
 def _check_precision(cells: Tensor, data: TimeSeries) -> None:
