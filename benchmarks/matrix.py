@@ -1,17 +1,20 @@
 """Time every feature, beside JAX where it has a peer, and beside the uncompiled path.
 
-    python benchmarks/matrix.py [PATTERN] [--no-eager]
+    python benchmarks/matrix.py [PATTERN] [--no-eager] [--seed N]
 
 The contenders of a row are timed in turns, in one process, so its ratios are from one run.
+The seed draws sizes that nothing was tuned to.
 """
 
 import argparse
 import itertools
+import random
 import re
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import astuple
 from functools import partial
 
 import features
@@ -29,13 +32,27 @@ from pyro_sde.engine import EagerFallbackWarning
 
 Build = Callable[[], Callable[[], object]]
 ROUNDS, SECONDS = 3, 0.25  # for each contender, and in each round
+WARM_UP, DRAWN = 6, 12  # steps, by which ours has its tape; sizes
 
 
-def rows() -> Iterator[tuple[str, Build, Build | None, bool]]:
+def drawn(chance: random.Random) -> Size:
+    """Each size is log-uniform, among those whose step takes under about a second."""
+    ranges = [(1, 300), (1, 64), (30, 1000), (1, 16), (8, 200), (1, 100), (8, 128)]
+    while True:
+        size = Size(*(round(low * (high / low) ** chance.random()) for low, high in ranges))
+        if arithmetic(size) < 2e10:
+            return size
+
+
+def rows(seed: int) -> Iterator[tuple[str, Build, Build | None, bool]]:
     """A name, ours, the peer, and whether the uncompiled path is timed."""
     for name, size in SIZES.items():
         ours = partial(with_pyro_sde.training_step, size)
         yield f"Rényi, {name}", ours, partial(with_jax.training_step, size), True
+    chance = random.Random(seed)
+    for size in (drawn(chance) for _ in range(DRAWN)):
+        ours, peer = (partial(x.training_step, size) for x in (with_pyro_sde, with_jax))
+        yield f"Drawn: {', '.join(map(str, astuple(size)[:-1]))}", ours, peer, False
     for name in ("EnKO", "FIVO"):
         size, objective = SIZES["ensemble"], getattr(inference, name)(16)
         ours = partial(with_pyro_sde.training_step, size, objective=objective)
@@ -61,10 +78,14 @@ def rows() -> Iterator[tuple[str, Build, Build | None, bool]]:
 
 
 def seconds(*contenders: Callable[[], object]) -> list[float]:
-    """The median time of each, after a first call."""
+    """The median time of each, after some first calls."""
     found = [[] for _ in contenders]
     for work in contenders:
         work()
+        stop = time.perf_counter() + 1
+        for _ in range(WARM_UP):
+            if time.perf_counter() < stop:
+                work()
     for _, (work, times) in itertools.product(range(ROUNDS), zip(contenders, found, strict=True)):
         stop = time.perf_counter() + SECONDS
         while sum(times) < 2 * ROUNDS * SECONDS and (start := time.perf_counter()) < stop:
@@ -93,11 +114,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of the rows to time")
     parser.add_argument("--no-eager", action="store_true")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("error", EagerFallbackWarning)
     print("| Work | Ours, ms | JAX, ms | JAX / ours | Uncompiled / ours |\n|---|---|---|---|---|")
     times = {}
-    for name, ours, peer, has_eager in rows():
+    for name, ours, peer, has_eager in rows(options.seed):
         if not re.search(options.pattern, name):
             continue
         pyro.clear_param_store()

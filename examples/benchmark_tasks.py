@@ -19,7 +19,7 @@ from pyro_sde.workflow.k_step import k_step_scores
 # For each task: its data, and the options of LatentSDE and of fit.
 SETTINGS = {
     "fhn": ("fhn", {}, {}),
-    "fhn-quick": ("fhn", {}, {"steps": 1000}),
+    "fhn-quick": ("fhn", {}, {"steps": 2200, "batch_size": 8}),
     "lorenz": ("lorenz", {}, {}),
     "allen": ("allen", {}, {"steps": 1500, "batch_size": 8}),
     "walking": ("walking", {}, {"steps": 1000, "batch_size": 8}),
@@ -31,6 +31,7 @@ SETTINGS = {
     "cmu": ("cmu", {}, {"steps": 1000}),
 }
 HORIZON, FIRST, LAGS, KEPT = 20, 20, 10, 0.25
+PACES = np.arange(0.8, 1.11, 0.02)
 
 
 def regression(training: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -51,17 +52,28 @@ def k_steps(fit: sde.Fit, data: sde.TimeSeries, name: str) -> dict:
         ("r2", (5, 10, 20)) if name == "allen" else ("mse", (20,)),
     )
     tables = {
-        "causal": fit.k_step(data, HORIZON, first=FIRST, draws=64, particles=1024),
+        "causal": fit.k_step(data, HORIZON, first=FIRST, draws=64, particles=2048),
         "smoothed": fit.k_step(data, HORIZON, first=FIRST, causal=False),
         "regression": k_step_scores(regression(fit.data.values.numpy(), values), values, FIRST),
     }
     return {f"{label}_{score}_{k}": x.loc[k, score] for label, x in tables.items() for k in ks}
 
 
-def walks(fit: sde.Fit, data: sde.TimeSeries) -> dict:
-    draws, truth = fit.forecast(data, data.times[0, 3:]).x.to_numpy(), data.values[:, 3:].numpy()
-    guesses = {"mse_of_mean": draws.mean(0), "mse_of_draws": draws, "zero": 0}
-    return {label: np.mean((x - truth) ** 2) for label, x in guesses.items()}
+def walks(fit: sde.Fit, data: sde.TimeSeries, validation: sde.TimeSeries) -> dict:
+    """Also with the model's clock run at the pace that best suits the validation walks."""
+
+    def errors(data: sde.TimeSeries, pace: float) -> np.ndarray:
+        paced = sde.TimeSeries(pace * data.times, data.values)
+        return fit.forecast(paced, paced.times[0, 3:]).x.to_numpy() - data.values[:, 3:].numpy()
+
+    pace = min(PACES, key=lambda x: np.mean(errors(validation, x).mean(0) ** 2))
+    found = {"zero": data.values[:, 3:].square().mean(), "pace": pace}
+    for label, x in {"": errors(data, 1), "_paced": errors(data, pace)}.items():
+        found[f"mse_of_mean{label}"], found[f"mse_of_draws{label}"] = (
+            np.mean(x.mean(0) ** 2),
+            np.mean(x**2),
+        )
+    return found
 
 
 def poses(fit: sde.Fit, data: sde.TimeSeries, seed: int, folder: Path, out: Path) -> dict:
@@ -89,7 +101,9 @@ def run(task: str, seed: int, folder: Path, split: str, out: Path) -> dict:
     found["range_ratio"] = np.ptp(far.x.to_numpy()) / np.ptp(training.values[training.mask].numpy())
     if name == "cmu":
         return found | poses(fit, held_out, seed, folder, out)
-    return found | (walks(fit, held_out) if name == "walking" else k_steps(fit, held_out, name))
+    if name == "walking":
+        return found | walks(fit, held_out, experiments.load(folder, name, "val")[1])
+    return found | k_steps(fit, held_out, name)
 
 
 def main() -> None:

@@ -193,7 +193,7 @@ class Repeat:
                 kind.snapshot = Snapshot([*kind.roots, pyro.get_param_store(), *hooks])
             elif len(kind.branches) < _MAX_TAPES:
                 kind.branches.append(_record(function, args, kwargs))
-        except Unrepeatable as cause:
+        except Exception as cause:  # if the fault is the model's, its own run is about to say so
             self.obstacle = str(cause)
 
     def _follow(self, kind: _Kind, branch: _Branch, inputs: list[Tensor], run: Any) -> Any:
@@ -235,11 +235,8 @@ def _restore(written: list[Tensor], chance: Tensor, values: list[Tensor]) -> Non
 def _record(function: Callable[..., Any], args: Any, kwargs: Any) -> _Branch:
     args, kwargs = [*map(_stand_in, args)], {key: _stand_in(x) for key, x in kwargs.items()}
     inputs = _Arguments([*args, *kwargs.values()]).inputs
-    try:
-        with poutine.trace(param_only=True) as tracer, trusting(True):
-            tape = record_tape(partial(function, *args, **kwargs), inputs)
-    except Exception as error:  # if the fault is the model's, its own run is about to say so
-        raise Unrepeatable(str(error)) from error
+    with poutine.trace(param_only=True) as tracer, trusting(True):
+        tape = record_tape(partial(function, *args, **kwargs), inputs)
     if not set(names := list(tracer.trace.nodes)) <= set(pyro.get_param_store().keys()):
         raise Unrepeatable("a parameter is not in Pyro's store")
     return _Branch(tape, names)

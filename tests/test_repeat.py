@@ -1,5 +1,6 @@
 """A run that is repeated from its tape must give what its Python would, to the last bit."""
 
+import math
 import random
 import sys
 import types
@@ -175,6 +176,21 @@ def in_a_branch_on_a_tensor():
 def in_a_tensor_read_as_a_list():
     tensor = torch.ones(2)
     return lambda: tensor.tolist()[0], lambda: tensor.fill_(3.0)
+
+
+def in_a_tensor_put_in_another():
+    tensor = torch.ones(())
+    return lambda: torch.tensor([tensor, 0.0]).sum(), lambda: tensor.fill_(3.0)
+
+
+def in_a_tensor_put_in_another_the_old_way():
+    tensor = torch.ones(())
+    return lambda: torch.Tensor([tensor, 0.0]).sum(), lambda: tensor.fill_(3.0)
+
+
+def in_a_tensor_used_as_a_number():
+    tensor = torch.ones(())
+    return lambda: torch.full((), tensor) * math.exp(tensor), lambda: tensor.fill_(0.5)
 
 
 def in_the_length_of_a_selection():

@@ -16,7 +16,7 @@ from .record import Record, Recording, Slot, Step, Tensors, Traced, Unsupported,
 
 _MAX_KNOWN = 256
 _PLAIN = {bool, int, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
-_READS = {"item", "__float__", "__int__", "__index__", "__bool__"}
+READS = {"item", "__float__", "__int__", "__index__", "__bool__"}
 # A record would take whatever comes back from these for a constant.
 EXPORTS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr", "apply_"}
 
@@ -75,7 +75,7 @@ class _Watcher(TorchFunctionMode):
         self.notes.append((func, arguments, torch.is_grad_enabled(), _is_fwd_grad_enabled()))
         if is_tensor:
             self.add(result)
-        elif name in _READS:
+        elif name in READS:
             self.reads += 1
             self.notes.append(self.encode(result))
         elif isinstance(result, tuple | list):

@@ -97,7 +97,10 @@ class Snapshot:
             raise Unrepeatable("a tensor has a hook")
 
     def has_changed(self) -> bool:
-        objects, values = self._look()
+        try:
+            objects, values = self._look()
+        except ValueError:  # a closure's variable was deleted
+            return True
         is_same = values == self._values and all(map(operator.is_, objects, self._objects))
         return not is_same or any(self._empty)
 
@@ -197,7 +200,7 @@ class Snapshot:
     def _visit_function(self, function: types.FunctionType) -> None:
         for cell in function.__closure__ or ():
             self._attributes.append((cell, "cell_contents"))
-            self._pending.append(cell.cell_contents if cell != types.CellType() else None)
+            self._pending.append(cell.cell_contents)
         self._pending += [function.__defaults__, function.__kwdefaults__]
         if _is_pure(function.__globals__.get("__name__")):
             if function.__name__ in _IMPURE:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from .recall import EXPORTS
+from .recall import EXPORTS, READS
 from .record import DispatchMode
 from .snapshot import Unrepeatable
 
@@ -74,7 +74,7 @@ class _Recorder(DispatchMode):
         self.outside: dict[Value, Tensor] = {}
         self.foreign, self.own = {x.storage for x in self.given}, set[int]()
         self.calls: list[Call] = []
-        self.size, self.is_paused = 0, False
+        self.size, self.literals, self.is_paused = 0, 0, False
         self.overwritten: list[tuple[Tensor, Tensor]] = []  # from outside, with what each held
 
     def add(self, tensor: Tensor) -> Value:
@@ -159,6 +159,7 @@ class _Recorder(DispatchMode):
         if func is torch.ops.aten.lift_fresh.default:
             # The run may go on to write to this, so each repeat needs one of its own.
             self.note(torch.ops.aten.clone.default, (args[0].clone(),), {}, args[0])
+            self.literals += 1
             return args[0]
         for x in _written(func, args, kwargs):
             if _storage(x) in {value.storage for value in self.given}:
@@ -175,15 +176,26 @@ def _has_fixed_shape(operator: Any, args: Any) -> bool:
 
 
 class _Exports(TorchFunctionMode):
-    """These leave torch without passing an operator."""
+    """Sees the values that leave a tensor without passing an operator."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, recorder = getattr(func, "__name__", ""), _active.get()
-        if name == "tolist":
-            return opaque(Tensor.tolist)(*args)
-        if recorder and not recorder.is_paused and name in {*EXPORTS, "__repr__", "__set__"}:
+        name, recorder, kwargs = getattr(func, "__name__", ""), self.recorder, kwargs or {}
+        if recorder.is_paused or name == "tolist" or name in READS:
+            return opaque(func)(*args, **kwargs)
+        is_gradient = getattr(func, "__self__", None) is Tensor.grad
+        if is_gradient or name in {*EXPORTS, "__repr__", "__set__"}:
             raise Unrepeatable(f"Tensor.{name} is no operator")
-        return func(*args, **(kwargs or {}))
+        before, result = recorder.literals, func(*args, **kwargs)
+        if recorder.literals > before:  # as in torch.tensor([a, b]), which reads a and b unseen
+            lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
+            for x in tree_leaves(lists):
+                if isinstance(x, Tensor):
+                    opaque(Tensor.tolist)(x)
+        return result
 
 
 @contextmanager
@@ -299,7 +311,7 @@ def record_tape(run: Callable[[], object], inputs: Sequence[Tensor]) -> Tape:
     recorder = _Recorder(inputs)
     token = _active.set(recorder)
     try:
-        with torch.random.fork_rng(devices=[]), _Exports(), recorder:
+        with torch.random.fork_rng(devices=[]), _Exports(recorder), recorder:
             result = run()
     finally:
         _active.reset(token)

@@ -10,6 +10,7 @@ from pyro_sde.inference.joint import Program
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.linearized_guide import linearized_proposal
 from pyro_sde.inference.loop import Noise, run_particles
+from pyro_sde.inference.repeat import Repeat
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
 from pyro_sde.series import TimeSeries
@@ -47,14 +48,20 @@ def ridges(
     """
     data = data[:]  # with a grid of its own, so that the fit's linearisation stays at the centre
 
-    def cost(point: Tensor) -> tuple[float, Tensor]:
+    repeat = Repeat()
+
+    def differentiate(point: Tensor) -> tuple[Tensor, Tensor]:
         point = point.detach().requires_grad_()
+        with setting(parts(guide)[0], pinned=point):
+            loss = Laplace().differentiable_loss(model, guide, data)
+        return loss.detach(), torch.autograd.grad(loss, point)[0].nan_to_num(0, 0, 0)
+
+    def cost(point: Tensor) -> tuple[float, Tensor]:
         try:
-            with setting(parts(guide)[0], pinned=point):
-                loss = Laplace().differentiable_loss(model, guide, data)
+            loss, slope = repeat(differentiate, point)
         except (NonFiniteError, ValueError):
             return torch.inf, torch.zeros_like(point)
-        return float(loss.detach()), torch.autograd.grad(loss, point)[0].nan_to_num(0, 0, 0)
+        return float(loss), slope
 
     limit, covariance = cost(mean)[0] + _DEPTH, root @ root.T
     return [

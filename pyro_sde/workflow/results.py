@@ -266,7 +266,7 @@ class Fit:
         particles = particles or (512 if causal else 16)
         _check_counts(draws, particles)
         with self._query(seed):
-            guide = self.guide if causal or particles == 1 else better_guide(self.guide, data)
+            guide = self._guide_for(None if causal else data, particles)
             found = predict(self.model, guide, data, horizon, causal, draws, particles)
         return k_step_scores(found.numpy(), data.values.numpy(), first)
 
@@ -298,14 +298,15 @@ class Fit:
 
         data, found = self._adopt(self.data if data is None else data), self.corrected
         chains = 1 if found is None else len(found.points)
+        _check_counts(draws, particles)
         with self._query(seed), self._refitted(data):
-            sampler, stats = self._sampler(draws, particles, data), {}
             prior = Sampler(self.model, self.guide, draws, None).simulate(None, data.blank())
+            points, stats = None, {}
             if found is not None:
                 chosen = found.choose(chains * draws)
                 points = found.points.flatten(0, 1)[chosen]
-                sampler = Sampler(self.model, sampler.guide, len(chosen), points)
                 stats = {name: x.flatten()[chosen] for name, x in found.stats.items()}
+            sampler = Sampler(self.model, self._guide_for(data, particles), chains * draws, points)
             return to_arviz(sampler.smooth(data, data.times, particles), prior, stats, data, chains)
 
     def diagnose(
@@ -380,12 +381,14 @@ class Fit:
         return xr.DataArray(torch.stack(values).numpy(), dims=("draw", "point", *axes))
 
     def _sampler(self, draws: int, particles: int = 1, data: TimeSeries | None = None) -> Sampler:
-        """With ``data``, for paths given them; a single particle is the guide's own draw."""
         _check_counts(draws, particles)
         found = self.corrected
         points = None if found is None else found.points.flatten(0, 1)[found.choose(draws)]
-        guide = self.guide if data is None or particles == 1 else better_guide(self.guide, data)
-        return Sampler(self.model, guide, draws, points)
+        return Sampler(self.model, self._guide_for(data, particles), draws, points)
+
+    def _guide_for(self, data: TimeSeries | None, particles: int) -> Program:
+        """For paths given all of ``data``, if any. A single particle is the guide's own draw."""
+        return self.guide if data is None or particles == 1 else better_guide(self.guide, data)
 
     def _adopt_times(self, data: TimeSeries, times: Any) -> tuple[TimeSeries, Tensor, Tensor]:
         own = self._adopt(data)
