@@ -22,6 +22,21 @@ SETTINGS = {
     "fhn-quick": ("fhn", {}, {"steps": 2200, "batch_size": 8}),
     "lorenz": ("lorenz", {}, {}),
     "allen": ("allen", {}, {"steps": 1500, "batch_size": 8}),
+    "allen-tempered": (
+        "allen",
+        {"latent_dim": 4, "hidden_size": 48},
+        {"steps": 5000, "batch_size": 16, "objective": RenyiELBO(1, 2, beta=10)},
+    ),
+    "allen-coarse": (
+        "allen",
+        {"latent_dim": 4, "hidden_size": 64, "noise_floor": 0.35},
+        {
+            "steps": 25000,
+            "batch_size": 16,
+            "learning_rate": 0.01,
+            "objective": RenyiELBO(1, 2, beta=5),
+        },
+    ),
     "walking": ("walking", {}, {"steps": 1000, "batch_size": 8}),
     "walking-tempered": (
         "walking",
@@ -31,6 +46,7 @@ SETTINGS = {
     "cmu": ("cmu", {}, {"steps": 1000}),
 }
 HORIZON, FIRST, LAGS, KEPT = 20, 20, 10, 0.25
+WINDOWS = {"allen-tempered": 250, "allen-coarse": 250}  # rows; shorter series make quicker steps
 PACES = np.arange(0.8, 1.11, 0.02)
 
 
@@ -46,6 +62,12 @@ def regression(training: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.stack([lagged(values) @ np.linalg.lstsq(*map(np.concatenate, x))[0] for x in pairs])
 
 
+def windows(data: sde.TimeSeries, rows: int) -> sde.TimeSeries:
+    """Each overlaps the next by half."""
+    values = data.values.unfold(1, rows, rows // 2).permute(1, 0, 3, 2).flatten(0, 1)
+    return sde.TimeSeries(data.times[0, :rows], values)
+
+
 def k_steps(fit: sde.Fit, data: sde.TimeSeries, name: str) -> dict:
     values, (score, ks) = (
         data.values.numpy(),
@@ -54,6 +76,8 @@ def k_steps(fit: sde.Fit, data: sde.TimeSeries, name: str) -> dict:
     tables = {
         "causal": fit.k_step(data, HORIZON, first=FIRST, draws=64, particles=2048),
         "smoothed": fit.k_step(data, HORIZON, first=FIRST, causal=False),
+        # From the guide's own draws, as the EnKO paper's scores are.
+        "encoded": fit.k_step(data, HORIZON, first=FIRST, causal=False, particles=1),
         "regression": k_step_scores(regression(fit.data.values.numpy(), values), values, FIRST),
     }
     return {f"{label}_{score}_{k}": x.loc[k, score] for label, x in tables.items() for k in ks}
@@ -92,7 +116,8 @@ def run(task: str, seed: int, folder: Path, split: str, out: Path) -> dict:
     name, of_model, of_fit = SETTINGS[task]
     (training, held_out), start = experiments.load(folder, name, split), time.perf_counter()
     training = sde.thesis.mask(training, KEPT, seed) if name == "cmu" else training
-    fit = sde.fit(sde.models.LatentSDE(**of_model), training, seed=seed, **of_fit).finished()
+    shown = windows(training, WINDOWS[task]) if task in WINDOWS else training
+    fit = sde.fit(sde.models.LatentSDE(**of_model), shown, seed=seed, **of_fit).finished()
     found = {"steps": len(fit.losses), "seconds": time.perf_counter() - start}
     # How far new series stray over ten times the length of the fitted ones.
     far = fit.simulate(

@@ -17,7 +17,6 @@ _RADIUS = 5.0  # the data lie within a few units of the origin
 # are arbitrary, and their products only make the filter lose its way.
 _PRODUCTS_UP_TO = 8
 _LIMIT = 10.0  # on those terms, in units of the data's usual speed
-_NOISE_FLOOR = 1e-3  # of a channel's spread, so that a constant channel cannot dominate the fit
 
 
 class LatentSDE(nn.Module):
@@ -35,6 +34,9 @@ class LatentSDE(nn.Module):
         diffusion: Diagonal, and ``"constant"`` or dependent on the ``"state"``; None for an ODE.
         decoder: ``"linear"``, or ``"neural"`` to add a network to that.
         steps_per_gap: Solver steps in the data's median gap.
+        noise_floor: The least observation noise, as a share of each channel's spread. It keeps a
+            constant channel from dominating the fit. A large one gives a state that follows the
+            data's broad course and not their detail.
     """
 
     mean: Tensor  # [channel]
@@ -50,6 +52,7 @@ class LatentSDE(nn.Module):
         diffusion: Literal["constant", "state"] | None = "constant",
         decoder: Literal["linear", "neural"] = "neural",
         steps_per_gap: int = 1,
+        noise_floor: float = 1e-3,
     ) -> None:
         super().__init__()
         if any(
@@ -62,8 +65,10 @@ class LatentSDE(nn.Module):
             raise ValueError(f"diffusion must be 'constant', 'state' or None, not {diffusion!r}.")
         if decoder not in ("linear", "neural"):
             raise ValueError(f"decoder must be 'linear' or 'neural', not {decoder!r}.")
+        if not 0 <= noise_floor < math.inf:
+            raise ValueError(f"noise_floor must be a number from 0 up, not {noise_floor}.")
         self.num_channels, self.latent_dim, self.hidden_size = num_channels, latent_dim, hidden_size
-        self.steps_per_gap = steps_per_gap
+        self.steps_per_gap, self.noise_floor = steps_per_gap, noise_floor
         self.options = {"diffusion": diffusion, "decoder": decoder}
         self.is_set_up = False
 
@@ -128,7 +133,7 @@ class LatentSDE(nn.Module):
             if self.options["decoder"] == "neural"
             else self.readout(z)
         )
-        noise = self.log_noise.exp() + _NOISE_FLOOR
+        noise = self.log_noise.exp() + self.noise_floor
         return dist.Normal(self.mean + self.spread * standard, self.spread * noise)
 
     def decaying(self) -> list[nn.Module]:

@@ -68,7 +68,7 @@ def test_long_and_short_series_run_apart_with_the_same_result(float64, monkeypat
         return original(run, carry, inputs, steps)
 
     # One key for all noise, since each group would otherwise draw its own.
-    monkeypatch.setattr(noise.Normal, "draw", lambda *x: noise.Normal(*x[:2], x[2].tolist(), key=5))
+    monkeypatch.setattr(noise.Normal, "draw", lambda *x: noise.Normal(*x, key=torch.tensor(5)))
     monkeypatch.setattr(compiled.Compiled, "__call__", counted)
     expected = loss_and_gradient(objective, guide, data[:])
     monkeypatch.setattr(subsets, "_LEAST_SAVING", 200)

@@ -227,6 +227,15 @@ def test_latent_sde_stays_bounded_whatever_its_weights(options):
     assert float(abs(z).max()) < 30
 
 
+def test_latent_sde_keeps_its_noise_above_the_floor():
+    data = sde.TimeSeries(np.arange(20), np.linspace(0, 100, 20))
+    fit = sde.fit(LatentSDE(noise_floor=0.5), data, steps=60, learning_rate=0.1, progress=False)
+    share = fit.model.emission(None, torch.zeros(1, 3)).scale / data.scales.spread
+    assert 0.5 <= share.item() < 0.55
+    with pytest.raises(ValueError, match="noise_floor"):
+        LatentSDE(noise_floor=-1)
+
+
 def test_heavy_libraries_are_imported_only_when_needed():
     code = (
         "import sys, pyro_sde.workflow.command.cli; assert 'torch' not in sys.modules;"
