@@ -29,12 +29,12 @@ SETTINGS = {
     ),
     "allen-coarse": (
         "allen",
-        {"latent_dim": 4, "hidden_size": 64, "noise_floor": 0.35},
+        {"latent_dim": 4, "hidden_size": 64, "noise_floor": 0.8},
         {
-            "steps": 25000,
+            "steps": 30000,
             "batch_size": 16,
             "learning_rate": 0.01,
-            "objective": RenyiELBO(1, 2, beta=5),
+            "objective": RenyiELBO(1, 2),
         },
     ),
     "walking": ("walking", {}, {"steps": 1000, "batch_size": 8}),
