@@ -49,6 +49,14 @@ def rows(seed: int) -> Iterator[tuple[str, Build, Build | None, bool]]:
     for name, size in SIZES.items():
         ours = partial(with_pyro_sde.training_step, size)
         yield f"Rényi, {name}", ours, partial(with_jax.training_step, size), True
+    for name in ("thesis", "tiny"):
+        ours = partial(with_pyro_sde.training_step, SIZES[name], adam=inference.Adam)
+        yield (
+            f"Rényi, {name}, fused Adam",
+            ours,
+            partial(with_jax.training_step, SIZES[name]),
+            False,
+        )
     chance = random.Random(seed)
     for size in (drawn(chance) for _ in range(DRAWN)):
         ours, peer = (partial(x.training_step, size) for x in (with_pyro_sde, with_jax))

@@ -11,7 +11,9 @@ import pyro_sde as sde
 from pyro_sde.inference import BackwardGRU, Objective, RenyiELBO
 
 
-def training_step(size: Size, objective: Objective | None = None) -> Callable[[], float]:
+def training_step(
+    size: Size, objective: Objective | None = None, adam: Callable | None = None
+) -> Callable[[], float]:
     nets, times, values, lengths = make(size)
     data = sde.TimeSeries(
         [times[:n] for n in lengths], [x[:n] for x, n in zip(values, lengths, strict=True)]
@@ -48,7 +50,7 @@ def training_step(size: Size, objective: Objective | None = None) -> Callable[[]
     svi = pyro.infer.SVI(
         model,
         guide,
-        pyro.optim.Adam({"lr": 1e-3}),
+        (adam or pyro.optim.Adam)({"lr": 1e-3}),
         objective or RenyiELBO(0, size.particles),
     )
     return lambda: svi.step(data)

@@ -2,6 +2,7 @@
 
 from pyro_sde.encoder import BackwardGRU
 
+from .adam import Adam
 from .drift_guide import DriftGuide
 from .enko import EnKO
 from .fivo import FIVO
@@ -16,6 +17,7 @@ from .torchsde_elbo import TorchsdeELBO
 __all__ = [
     "FIVO",
     "PSVO",
+    "Adam",
     "BackwardGRU",
     "DriftGuide",
     "EnKO",

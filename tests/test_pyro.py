@@ -184,3 +184,30 @@ def test_emissions_made_in_a_loop_keep_their_own_variable():
         RenyiELBO().loss(model, PriorGuide(model), gappy(), looped) for looped in (True, False)
     ]
     assert losses[0] == pytest.approx(losses[1])
+
+
+@pytest.mark.parametrize("restart", [None, 3])
+def test_the_fused_adam_takes_the_steps_of_pyro_s(restart):
+    def loss(step):
+        weight = pyro.param("weight", torch.arange(6.0).reshape(2, 3).T)
+        scale = pyro.param("scale", torch.tensor(2.0), dist.constraints.positive)
+        # This one comes late, and then only now and then.
+        extra = pyro.param("extra", torch.ones(2)) if step in (2, 5, 6) else 0.0
+        return ((weight * scale - extra - step) ** 2).sum()
+
+    def train(kind):
+        pyro.clear_param_store()
+        optimiser = kind({"lr": 0.1, "weight_decay": 0.01})
+        for step in range(9):
+            if step == restart:
+                state, optimiser = optimiser.get_state(), kind({"lr": 0.1, "weight_decay": 0.01})
+                optimiser.set_state(state)
+            SVI(loss, loss, optimiser, lambda model, guide, step: model(step)).step(step)
+        return dict(pyro.get_param_store())
+
+    torch.testing.assert_close(train(sde.inference.Adam), train(pyro.optim.Adam))
+
+
+def test_the_fused_adam_refuses_options_by_parameter():
+    with pytest.raises(TypeError, match=r"use pyro\.optim\.Adam"):
+        sde.inference.Adam(lambda name: {"lr": 0.1})
