@@ -37,7 +37,9 @@ def load(folder: Path, name: str, split: str) -> tuple[sde.TimeSeries, sde.TimeS
         arrays, times = np.load(folder / "allen" / "allen.npz"), np.arange(1000)
         given, test = (arrays[x] / arrays[f"{x}_absmax"][:, None, None] for x in ("train", "test"))
         is_val = np.arange(len(given)) % 5 == 2
-        sets = {"train": given[~is_val], "val": given[is_val], "test": test}
+        # Once the settings are chosen, all 30 are trained on, as in the paper.
+        sets = {"train": given[~is_val] if split == "val" else given}
+        sets |= {"val": given[is_val], "test": test}
     elif name == "walking":
         times, sets = 0.1 * np.arange(300), np.load(folder / "mocap35" / "mocap35.npz")
     else:  # six evenly spread windows from each trial of a CMU subject; whole trials are held out
