@@ -20,6 +20,7 @@ from pyro_sde.workflow.k_step import k_step_scores
 SETTINGS = {
     "fhn": ("fhn", {}, {}),
     "fhn-quick": ("fhn", {}, {"steps": 2200, "batch_size": 8}),
+    "fhn-long": ("fhn", {}, {"steps": 8000, "batch_size": 8}),
     "lorenz": ("lorenz", {}, {}),
     "allen": ("allen", {}, {"steps": 1500, "batch_size": 8}),
     "allen-tempered": (
@@ -84,7 +85,10 @@ def k_steps(fit: sde.Fit, data: sde.TimeSeries, name: str) -> dict:
 
 
 def walks(fit: sde.Fit, data: sde.TimeSeries, validation: sde.TimeSeries) -> dict:
-    """Also with the model's clock run at the pace that best suits the validation walks."""
+    """Also with the model's clock run at the pace that best suits the validation walks.
+
+    And at the pace that best suits each walk, which is no forecast: it shows what error is left.
+    """
 
     def errors(data: sde.TimeSeries, pace: float) -> np.ndarray:
         paced = sde.TimeSeries(pace * data.times, data.values)
@@ -97,7 +101,8 @@ def walks(fit: sde.Fit, data: sde.TimeSeries, validation: sde.TimeSeries) -> dic
             np.mean(x.mean(0) ** 2),
             np.mean(x**2),
         )
-    return found
+    by_pace = [np.mean(errors(data, x).mean(0) ** 2, (1, 2)) for x in PACES]
+    return found | {"mse_at_own_pace": np.min(by_pace, 0).mean()}
 
 
 def poses(fit: sde.Fit, data: sde.TimeSeries, seed: int, folder: Path, out: Path) -> dict:
