@@ -32,6 +32,7 @@ from pyro_sde.engine import EagerFallbackWarning
 
 Build = Callable[[], Callable[[], object]]
 ROUNDS, SECONDS = 3, 0.25  # for each contender, and in each round
+MOST_SECONDS = 3  # for each contender in all
 WARM_UP, DRAWN = 6, 12  # steps, by which ours has its tape; sizes
 
 
@@ -90,13 +91,13 @@ def seconds(*contenders: Callable[[], object]) -> list[float]:
     found = [[] for _ in contenders]
     for work in contenders:
         work()
-        stop = time.perf_counter() + 1
+        stop = time.perf_counter() + 2
         for _ in range(WARM_UP):
             if time.perf_counter() < stop:
                 work()
     for _, (work, times) in itertools.product(range(ROUNDS), zip(contenders, found, strict=True)):
         stop = time.perf_counter() + SECONDS
-        while sum(times) < 2 * ROUNDS * SECONDS and (start := time.perf_counter()) < stop:
+        while sum(times) < MOST_SECONDS and (start := time.perf_counter()) < stop:
             work()
             times.append(time.perf_counter() - start)
     return [statistics.median(times) for times in found]

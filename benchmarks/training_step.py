@@ -40,7 +40,7 @@ def build(case: str, size: Size):
 
 def measure(case: str, size: Size, duration: float) -> dict[str, float]:
     step, seconds, losses = build(case, size), [], []
-    while len(seconds) < 6 or sum(seconds[1:]) < duration:
+    while len(seconds) < 10 or sum(seconds[1:]) < duration:
         start = time.perf_counter()
         losses.append(step())
         seconds.append(time.perf_counter() - start)

@@ -29,7 +29,7 @@ from . import ranks
 Result = TypeVar("Result")
 
 _MAX_KINDS, _MAX_TAPES = 16, 4
-_LONGEST = 0.5  # seconds for a run, beyond which its Python hardly counts
+_LONGEST = 0.2  # seconds for a run, beyond which its Python hardly counts
 _CHECKED_FROM = 32  # a tape's first use is compared, then this one, and each that doubles it
 _BY_VALUE = (bool, int, float, str, type(None))
 _PER_SERIES = (
