@@ -13,7 +13,7 @@ from .calibration import towards_data
 from .fivo import LINEAGES, Resampling
 from .guide import Guide
 from .linearization import Linearization, Reference
-from .loop import PATHS, Noise, run_particles
+from .loop import PATHS, Noise, Particles, run_particles
 from .potential import Conditional, PotentialProposal
 from .renyi import or_impossible
 
@@ -92,10 +92,16 @@ def _scout(path: Path) -> Reference:
         # A long series gets fewer, since their whole paths are kept.
         resampling = Resampling(path, _SCOUTS if path.grid.dt.shape[1] < 100_000 else _SCOUTS // 4)
         found = resampling.run(uninformed(path), LINEAGES)
+    reference = best_lineage(resampling, found)
+    return reference._replace(states=towards_data(path, reference.states))
+
+
+@torch.no_grad()
+def best_lineage(resampling: Resampling, found: Particles) -> Reference:
+    """The path of the particle that ends with the most weight, in a run that kept ``LINEAGES``."""
     best = resampling.log_weights(found).nan_to_num(-torch.inf).argmax(-1)
     start, states, noise = resampling.trace_back(found, best)
-    reference = _reference(path, start.noise[:, 0], states[:, :, 0], noise[:, :, 0])
-    return reference._replace(states=towards_data(path, reference.states))
+    return _reference(resampling.path, start.noise[:, 0], states[:, :, 0], noise[:, :, 0])
 
 
 def _improve(
@@ -122,17 +128,21 @@ def _improve(
     return _reference(path, found.start.noise[series, best], *chosen), gain
 
 
+def check_no_memory(path: Path) -> None:
+    if path.has_memory:
+        raise ValueError(
+            "LinearizedGuide and PSVO need a state that holds all of the past, but "
+            f"{path.name!r} has a memory. Use GRUGuide, with another objective."
+        )
+
+
 def linearize(path: Path) -> tuple[Linearization, InformationProposal]:
     """Iterate to the most likely path.
 
     Training starts from the path it found last on the same data. Nothing else moves that start, so
     a likelihood estimate does not depend on the ones before it, as MCMC requires.
     """
-    if path.has_memory:
-        raise ValueError(
-            "LinearizedGuide and PSVO need a state that holds all of the past, but "
-            f"{path.name!r} has a memory. Use GRUGuide, with another objective."
-        )
+    check_no_memory(path)
     key = f"smoothed {path.name} {path.dtype} {path.state_size} {path.dynamics.noise_size}"
     known = path.grid.memory.get(key)
     # Offsets far below the posterior's own spread at each observation do not matter.

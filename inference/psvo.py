@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyro_sde.engine import (
     Tensors,
+    captured_by,
     ensemble_max,
     ensemble_search,
     ensemble_sum,
@@ -15,12 +16,14 @@ from pyro_sde.engine import (
 )
 from pyro_sde.inputs import for_scan
 from pyro_sde.laws import Law, cholesky, matvec, solve_lower, unvalidated
-from pyro_sde.parameters import leaves, zero_with_gradient
+from pyro_sde.parameters import is_network, leaves, zero_with_gradient
 from pyro_sde.paths import Path
 from pyro_sde.proposals import Proposal
+from pyro_sde.sites import rows_at
 
-from .fivo import Resampling
-from .linearized_guide import linearize
+from .fivo import LINEAGES, Resampling
+from .linearization import Linearization, Reference
+from .linearized_guide import best_lineage, check_no_memory
 from .loop import Particles
 from .objective import Objective, Schedule
 from .potential import Conditional
@@ -32,12 +35,14 @@ class PSVO(Objective):
 
     ``log mean_k p(z^k, x) / Π_t (M ω r)``. At each solver step, each path draws ``M`` candidates
     from a reverse proposal ``r``, and picks one with probability ``ω``, which weighs it by the
-    filter's particles, the emission and the step that follows. ``r`` is the linearised model's
-    Kalman filter times its transition. This is a lower bound. It needs a diffusion of full rank.
+    filter's particles, the emission and the step that follows. ``r`` is the Kalman filter times
+    the transition, of the model linearised along the filter's best path. This is a lower bound. It
+    needs a diffusion of full rank.
 
     The gradient holds the choices and ``ω`` fixed. That is biased in general, but exact for a
-    linear Gaussian model, whereas a gradient through ``ω`` inflates the diffusion. The guide, which
-    acts only through ``ω``, is trained on its filter's own bound.
+    linear Gaussian model, whereas a gradient through ``ω`` inflates the diffusion. Where the
+    dynamics are a network, it holds ``r`` fixed too, since the gradient of a linearisation is then
+    erratic. The guide is trained on its filter's own bound.
 
     Args:
         num_particles: Of the forward filter, and paths for each series.
@@ -59,12 +64,16 @@ class PSVO(Objective):
         return f"PSVO(num_particles={self.num_particles}, num_candidates={self.num_candidates})"
 
     def bound(self, path: Path, proposal: Proposal, beta: float) -> Tensor:
+        check_no_memory(path)
         _check_full_rank(path)
         path.check_can_keep(self.num_particles, 8 * (path.state_size**2 + self.num_candidates))
         resampling = Resampling(path, self.num_particles)
-        forward = resampling.run(proposal, ("state", "log_weight"))
+        forward = resampling.run(proposal, (*LINEAGES, "log_weight"))
+        reference = best_lineage(resampling, forward)
         with unvalidated():
-            inputs = _reverse_proposal(path) | _predictions(path, forward)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not _is_neural(path)):
+                inputs = _reverse_proposal(path, reference)
+            inputs |= _predictions(path, forward)
             paths, size = self.num_particles, self.num_candidates
             bound = renyi_mean(_simulate_backwards(path, inputs, paths, size, beta), 0)
         return bound + _only_for_guide(resampling.log_evidence(forward).mean(), bound)
@@ -92,6 +101,14 @@ def _check_full_rank(path: Path) -> None:
         )
 
 
+def _is_neural(path: Path) -> bool:
+    first = torch.zeros(1, dtype=torch.int64)
+    rows = rows_at(path.inputs, first, first)
+    state = path.initial_law.mean[:1].detach()
+    read = captured_by(lambda z: path.dynamics.law(z, rows), state)
+    return is_network([x for x in read if x.requires_grad])
+
+
 def _square_root(factor: Tensor, moves: Tensor) -> Tensor:
     """A triangular factor with the same covariance, or the identity where nothing ``moves``."""
     identity = torch.eye(factor.shape[-2], dtype=factor.dtype)
@@ -109,9 +126,9 @@ def _pad(per_step: Tensor, at_start: bool, fill: float = 0) -> Tensor:
     return torch.cat([extra, per_step] if at_start else [per_step, extra])
 
 
-def _reverse_proposal(path: Path) -> Tensors:
+def _reverse_proposal(path: Path, around: Reference) -> Tensors:
     """At each node, the Kalman filter's Gaussian and the linearised step that follows."""
-    linear = linearize(path)[0]
+    linear = Linearization.of(path, around)
     (mean, root), steps, moves = linear.look_back(), linear.steps, (path.grid.dt > 0)[..., None]
     reference = torch.cat([linear.first[:, None], linear.reference.states], 1)
     noise = _square_root(steps["factor"], moves)

@@ -20,6 +20,11 @@ def register(name: str, module: nn.Module) -> None:
             pyro.param(part, parameter)
 
 
+def is_network(parameters: Sequence[Tensor]) -> bool:
+    """Whether a model has enough parameters to learn the dynamics of any step it is given."""
+    return sum(x.numel() for x in parameters) > 64
+
+
 def scratch(x: Tensor) -> Tensor:
     """A copy to differentiate by, which is no parameter."""
     found = x.detach().requires_grad_()

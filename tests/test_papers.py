@@ -192,13 +192,11 @@ def test_each_sequential_vae_learns_to_forecast(kind, objective):
     assert fit.k_step(data, 1, first=4).r2[1] > 0.8
 
 
-def test_psvo_raises_the_evidence_of_svo():
-    """How well it then forecasts varies much with the seed, unlike under the other objectives."""
+@pytest.mark.parametrize("seed", range(3))
+def test_svo_learns_to_forecast_under_psvo(seed):
     model, data = SVO(hidden_size=8), waves(32, 16)
-    options = {"guide": model.guide, "objective": PSVO(8), "seed": 0, "progress": False}
-    evidence = sde.fit(model, data, steps=200, **options).log_evidence(data)
-    independent = stats.norm.logpdf(data.values, data.values.mean(), data.values.std()).sum()
-    assert evidence > independent + 200
+    options = {"guide": model.guide, "objective": PSVO(8), "seed": seed, "progress": False}
+    assert sde.fit(model, data, steps=200, **options).k_step(data, 1, first=4).r2[1] > 0.8
 
 
 @pytest.mark.parametrize("kind", [SVO, VRNN, SRNN])

@@ -20,6 +20,7 @@ from pyro_sde.inference import Objective
 from pyro_sde.inference.joint import Program
 from pyro_sde.inference.latents import setting
 from pyro_sde.inference.renyi import renyi_mean
+from pyro_sde.parameters import is_network
 from pyro_sde.series import TimeSeries
 
 from . import diagnostics
@@ -31,7 +32,7 @@ from .ownership import Parameters, seeded
 from .posterior import Posterior, first_shapes, importance_sample
 from .proposing import better_guide
 from .refitting import refitted
-from .stepsize import is_network, step_error
+from .stepsize import step_error
 
 if TYPE_CHECKING:
     import pandas as pd

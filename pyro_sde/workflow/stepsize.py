@@ -22,11 +22,6 @@ MAX_STEPS = 400_000  # over all series, up to which a step is refined unasked
 _MAX_PARAMETERS = 20
 
 
-def is_network(parameters: Sequence[Tensor]) -> bool:
-    """Whether a model has enough parameters to learn the dynamics of any step it is given."""
-    return sum(x.numel() for x in parameters) > 64
-
-
 def refined(data: TimeSeries, factor: int) -> TimeSeries:
     return data.replace(scales=data.scales._replace(refinement=data.scales.refinement * factor))
 

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pyro_sde.parameters import is_network
 from pyro_sde.series import TimeSeries
 
 from .datasets import measured, of_sites
-from .stepsize import is_network
 
 if TYPE_CHECKING:
     from .results import Fit

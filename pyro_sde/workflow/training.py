@@ -23,10 +23,10 @@ from pyro_sde.inference import (
 )
 from pyro_sde.inference.guide import prototype
 from pyro_sde.inference.joint import Program
+from pyro_sde.parameters import is_network
 from pyro_sde.paths import Path
 from pyro_sde.series import TimeSeries
 
-from . import stepsize
 from .adoption import contents
 from .checkpoints import Journal
 from .optimise import Pace
@@ -187,7 +187,7 @@ def fit(
                 "Give its path() a jump= that takes them, or read the data without events=."
             )
         own = parameters.trainable()
-        is_small = not stepsize.is_network(own)
+        is_small = not is_network(own)
         if guide is None:
             suits = (
                 is_small
