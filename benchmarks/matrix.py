@@ -96,6 +96,8 @@ def seconds(*contenders: Callable[[], object]) -> list[float]:
             if time.perf_counter() < stop:
                 work()
     for _, (work, times) in itertools.product(range(ROUNDS), zip(contenders, found, strict=True)):
+        if len(contenders) > 1:
+            work()  # which pays for the page faults of taking memory back from the other
         stop = time.perf_counter() + SECONDS
         while sum(times) < MOST_SECONDS and (start := time.perf_counter()) < stop:
             work()
