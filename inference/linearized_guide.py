@@ -38,7 +38,7 @@ class LinearizedGuide(Guide):
 
 def linearized_proposal(path: Path) -> Proposal:
     """A path that its sites determine has nothing to propose, and is not linearised."""
-    return linearize(path)[1] if path.is_random else Proposal()
+    return linearize(path) if path.is_random else Proposal()
 
 
 class InformationProposal(PotentialProposal):
@@ -136,7 +136,7 @@ def check_no_memory(path: Path) -> None:
         )
 
 
-def linearize(path: Path) -> tuple[Linearization, InformationProposal]:
+def linearize(path: Path) -> InformationProposal:
     """Iterate to the most likely path.
 
     Training starts from the path it found last on the same data. Nothing else moves that start, so
@@ -156,8 +156,7 @@ def linearize(path: Path) -> tuple[Linearization, InformationProposal]:
             )
             if iteration == 0 and gain.isnan().any():
                 reference = _scout(path)
-        linear = Linearization.of(path, reference)
-        start, steps, promised = linear.look_ahead()
+        start, steps, promised = Linearization.of(path, reference).look_ahead()
         known = reference, *({k: x.detach() for k, x in part.items()} for part in (start, steps))
         # The first move follows an old ψ, so only a later one can show that nothing is to gain.
         worth_trying = (promised > enough) & (gain > enough / 10 if iteration else True)
@@ -168,4 +167,4 @@ def linearize(path: Path) -> tuple[Linearization, InformationProposal]:
             path.grid.memory[key] = tree_map(lambda x: x.new_empty(x.shape).copy_(x), known)
     elif torch.is_grad_enabled():  # in place, so that a repeated run can do the same
         torch._foreach_copy_(tree_leaves(path.grid.memory[key]), tree_leaves(known))
-    return linear, InformationProposal(start, steps, reference.states)
+    return InformationProposal(start, steps, reference.states)
