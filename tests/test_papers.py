@@ -196,7 +196,10 @@ def test_each_sequential_vae_learns_to_forecast(kind, objective):
 def test_svo_learns_to_forecast_under_psvo(seed):
     model, data = SVO(hidden_size=8), waves(32, 16)
     options = {"guide": model.guide, "objective": PSVO(8), "seed": seed, "progress": False}
-    assert sde.fit(model, data, steps=200, **options).k_step(data, 1, first=4).r2[1] > 0.8
+    fit = sde.fit(model, data, steps=200, **options)
+    independent = stats.norm.logpdf(data.values, data.values.mean(), data.values.std()).sum()
+    assert fit.log_evidence(data) > independent + 200
+    assert fit.k_step(data, 1, first=4).r2[1] > 0.8
 
 
 @pytest.mark.parametrize("kind", [SVO, VRNN, SRNN])
